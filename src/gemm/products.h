@@ -22,7 +22,8 @@ struct RowSlots {
   }
 };
 
-// What becomes of the row p = x[r] w[g] + bias[g], of n columns (2n if the activation is gated and applied).
+// What becomes of the row p = factors[g] * (x[r] w[g]) + bias[g], of n columns (2n if the activation is gated
+// and applied).
 // T is the type of x, and of every matrix below except where noted.
 enum class Epilogue : uint8_t {
   // out = p, in any float type. A second weight continues the first along `in`.
@@ -46,6 +47,7 @@ struct RowProduct {
   RowSlots slots;
   MatrixStack w;           // [groups, in, out]
   MatrixStack second_w;    // optional, of w's shape
+  Matrix factors;          // optional float32 [groups, runs], for equal runs of the columns of p
   Matrix bias;             // optional [groups, columns of p], any float type
   Matrix out;              // [rows, n]
   bool zero_fill = false;  // kStore only: rows outside the groups become zero instead of staying unwritten
@@ -58,13 +60,14 @@ struct RowProduct {
   float* dots = nullptr;      // [rows, ceil(n / kDotColumns)]
 };
 
-// One matrix for each group, summed over its rows: out[g] = x[rows of g]^T y[rows of g].
+// One matrix for each group, summed over its rows: out[g] = factors[g] * (x[rows of g]^T y[rows of g]).
 struct GroupProduct {
   GroupTable groups;
   Matrix x;             // [rows, in], or [tokens, in] if gathered
   bool gather = false;  // row r reads x[slots.token(r)]
   RowSlots slots;
   Matrix y;                 // [rows, out], of x's type
+  Matrix factors;           // optional float32 [groups, 1]; an empty group's is not used
   MatrixStack out;          // [groups, in, out], any float type
   bool accumulate = false;  // adds to a float32 `out`
 };
