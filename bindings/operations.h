@@ -29,7 +29,7 @@ struct Field {
   std::vector<std::string_view> choices;  // in the order of the enum
 };
 
-inline constexpr size_t kMaxArgsBytes = 512;
+inline constexpr size_t kMaxArgsBytes = 1024;
 
 struct Operation {
   std::string_view name;  // without "turnout_"

@@ -2,6 +2,7 @@
 // followed by the descriptor, whose fields appear as "<argument>_row_data" and so on.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <string>
 #include <string_view>
@@ -48,5 +49,42 @@ struct WithQuantized {
     return bindings::define<WithQuantized, call>(name, std::move(fields));
   }
 };
+
+// An operation with optional descriptors. Each is passed on if it has the data of a copy.
+template <typename Args, turnout_status (*kFunction)(const Args*, const turnout_context*),
+          const turnout_quantized* Args::*... kMembers>
+struct WithOptionalQuantized {
+  static constexpr size_t kCount = sizeof...(kMembers);
+
+  Args args;
+  std::array<turnout_quantized, kCount> descriptors;
+
+  static turnout_status call(const WithOptionalQuantized* given, const turnout_context* context) {
+    WithOptionalQuantized bound = *given;
+    bound.args.struct_size = sizeof(Args);
+    turnout_quantized* descriptor = bound.descriptors.data();
+    for (const auto member : {kMembers...}) {
+      descriptor->struct_size = sizeof(turnout_quantized);
+      if (descriptor->row_data != nullptr || descriptor->col_data != nullptr) bound.args.*member = descriptor;
+      ++descriptor;
+    }
+    return kFunction(&bound.args, context);
+  }
+
+  // `arguments` name kMembers, and `fields` are the other members of Args.
+  static bool define(std::string_view name, const std::array<std::string_view, kCount>& arguments,
+                     std::vector<Field> fields) {
+    for (size_t i = 0; i < kCount; ++i) {
+      add_quantized_fields(fields, arguments[i],
+                           offsetof(WithOptionalQuantized, descriptors) + i * sizeof(turnout_quantized));
+    }
+    return bindings::define<WithOptionalQuantized, call>(name, std::move(fields));
+  }
+};
+
+template <typename Args>
+Field recipe_field() {
+  return FIELD(recipe, {"none", "mxfp8", "nvfp4", "fp8", "fp8_block"});
+}
 
 }  // namespace turnout::bindings

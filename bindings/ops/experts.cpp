@@ -1,10 +1,20 @@
-#include "operations.h"
+#include "quantized.h"
 
 namespace turnout::bindings {
 namespace {
 
+using Args = turnout_experts_args;
+
+template <turnout_status (*kFunction)(const Args*, const turnout_context*)>
+bool define_pass(std::string_view name, const std::vector<Field>& fields) {
+  return WithOptionalQuantized<Args, kFunction, &Args::quantized_w_up, &Args::quantized_w_gate,
+                               &Args::quantized_w_down>::define(name,
+                                                                {"quantized_w_up", "quantized_w_gate",
+                                                                 "quantized_w_down"},
+                                                                fields);
+}
+
 const bool kExperts = [] {
-  using Args = turnout_experts_args;
   const std::vector<Field> fields{
       FIELD(x),
       FIELD(ids),
@@ -33,10 +43,13 @@ const bool kExperts = [] {
       FIELD(grad_w_up),
       FIELD(grad_w_gate),
       FIELD(grad_b_up),
-      FIELD(accumulate)};
-  return define<Args, turnout_experts>("experts", fields) &&
-         define<Args, turnout_experts_down_backward>("experts_down_backward", fields) &&
-         define<Args, turnout_experts_up_backward>("experts_up_backward", fields);
+      FIELD(accumulate),
+      recipe_field<Args>(),
+      FIELD(seed),
+      FIELD(seed_tensor)};
+  return define_pass<turnout_experts>("experts", fields) &&
+         define_pass<turnout_experts_down_backward>("experts_down_backward", fields) &&
+         define_pass<turnout_experts_up_backward>("experts_up_backward", fields);
 }();
 
 }  // namespace

@@ -1,13 +1,14 @@
-#include "operations.h"
+#include "quantized.h"
 
 namespace turnout::bindings {
 namespace {
 
 const bool kGroupedGemm = [] {
   using Args = turnout_grouped_gemm_args;
-  return define<Args, turnout_grouped_gemm>(
-      "grouped_gemm", {FIELD(x), FIELD(w), FIELD(group_sizes), FIELD(bias), FIELD(group_offset),
-                       FIELD(group_offset_tensor), FIELD(out)});
+  return WithOptionalQuantized<Args, turnout_grouped_gemm, &Args::quantized_x, &Args::quantized_w>::define(
+      "grouped_gemm", {"quantized_x", "quantized_w"},
+      {FIELD(x), FIELD(w), FIELD(group_sizes), FIELD(bias), FIELD(group_offset), FIELD(group_offset_tensor),
+       FIELD(out), recipe_field<Args>(), FIELD(input_gradient), FIELD(seed), FIELD(seed_tensor)});
 }();
 
 const bool kGroupedGemmWeightGrad = [] {
@@ -15,7 +16,8 @@ const bool kGroupedGemmWeightGrad = [] {
   return define<Args, turnout_grouped_gemm_weight_grad>(
       "grouped_gemm_weight_grad",
       {FIELD(x), FIELD(grad_out), FIELD(group_sizes), FIELD(bias), FIELD(group_offset),
-       FIELD(group_offset_tensor), FIELD(accumulate), FIELD(grad_w), FIELD(grad_bias)});
+       FIELD(group_offset_tensor), FIELD(accumulate), FIELD(grad_w), FIELD(grad_bias), recipe_field<Args>(),
+       FIELD(seed), FIELD(seed_tensor)});
 }();
 
 }  // namespace

@@ -17,6 +17,7 @@
 #define TURNOUT_EXPERTS_H_
 
 #include "turnout/core.h"
+#include "turnout/quant.h"
 
 /* With g = min(gate, limit) and u = clamp(up, -limit, limit). GELU is the erf form. */
 typedef enum turnout_activation {
@@ -75,6 +76,19 @@ typedef struct turnout_experts_args {
   const DLTensor* grad_w_up;
   const DLTensor* grad_w_gate;
   const DLTensor* grad_b_up;
+
+  /* More of the layer. Each quantized weight takes the place of its tensor and has no gradient: L batches
+   * with a row-wise copy and `transposed` set, as in turnout_grouped_gemm_args. Gate and up have one format.
+   */
+  const turnout_quantized* quantized_w_up;
+  const turnout_quantized* quantized_w_gate;
+  const turnout_quantized* quantized_w_down;
+  /* Quantizes the operands of every product, so no weight may be quantized already. NVFP4 and FP8 have scales
+   * that span tokens, and cannot be batch-invariant. */
+  turnout_recipe recipe;
+  /* TURNOUT_RECIPE_NVFP4 rounds grad_out by this seed, and grad_preactivation by the next. */
+  uint64_t seed;
+  const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
 } turnout_experts_args;
 
 TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);

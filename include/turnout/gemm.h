@@ -3,14 +3,19 @@
  * `group_sizes` (int32 or int64) covers all groups, while weights and biases cover the G local ones, which
  * start at group `group_offset`. On the GPU a negative size counts as 0, sizes are cut at the last row and a
  * local group that `group_sizes` does not cover is empty. On the CPU, and with TURNOUT_CHECK=1, each of these
- * is TURNOUT_INVALID_VALUE. Limits: 8192 local groups, and each dimension below 2^31. */
+ * is TURNOUT_INVALID_VALUE. Limits: 8192 local groups, and each dimension below 2^31 (at most 2^30 with a
+ * recipe). */
 #ifndef TURNOUT_GEMM_H_
 #define TURNOUT_GEMM_H_
 
 #include "turnout/core.h"
+#include "turnout/quant.h"
 
 /* out[r] = x[r] w[g] + bias[g] for each row r of local group g. Every other row of `out` is zero.
- * The input gradient is the same call with the last two axes of `w` swapped. */
+ * The input gradient is the same call with the last two axes of `w` swapped, and `input_gradient` set.
+ *
+ * Of a quantized operand the row-wise copy is read. Beside bfloat16 or another quantized operand its values
+ * are multiplied exactly; beside float16 or float32 they are first rounded to that type. */
 typedef struct turnout_grouped_gemm_args {
   size_t struct_size;
   const DLTensor* x;           /* [rows, in]: bfloat16, float16 or float32 */
@@ -20,6 +25,17 @@ typedef struct turnout_grouped_gemm_args {
   int64_t group_offset;
   const DLTensor* group_offset_tensor; /* optional integer scalar, added to group_offset */
   const DLTensor* out;                 /* [rows, out], any float type */
+
+  /* In place of x: splits. Without `group_sizes` they are the groups. Where a split is no group, its values
+   * may be rounded to bfloat16. */
+  const turnout_quantized* quantized_x;
+  /* In place of w: G batches of [out, in], with `transposed` set, so that blocks run along `in`. Under
+   * `input_gradient` it is the same tensor without `transposed`. */
+  const turnout_quantized* quantized_w;
+  turnout_recipe recipe;       /* quantizes x and w, neither of which may be quantized already */
+  int32_t input_gradient;      /* nonzero: x is a gradient, which a recipe quantizes as one */
+  uint64_t seed;               /* for the gradients of TURNOUT_RECIPE_NVFP4 */
+  const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
 } turnout_grouped_gemm_args;
 
 TURNOUT_API turnout_status turnout_grouped_gemm(const turnout_grouped_gemm_args* args,
@@ -38,6 +54,10 @@ typedef struct turnout_grouped_gemm_weight_grad_args {
   int32_t accumulate;                  /* nonzero adds to grad_w, which is then float32 */
   const DLTensor* grad_w;              /* optional [G, in, out], any float type, in either stride order */
   const DLTensor* grad_bias;           /* optional [G, out], any float type; always overwritten */
+
+  turnout_recipe recipe;       /* quantizes x and grad_out for grad_w; grad_bias sums the rows as they are */
+  uint64_t seed;               /* as in turnout_grouped_gemm_args, and may be the same */
+  const DLTensor* seed_tensor; /* optional */
 } turnout_grouped_gemm_weight_grad_args;
 
 TURNOUT_API turnout_status turnout_grouped_gemm_weight_grad(const turnout_grouped_gemm_weight_grad_args* args,

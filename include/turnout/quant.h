@@ -28,6 +28,16 @@ typedef enum turnout_scale_rule {
   TURNOUT_SCALE_RULE_DEEPGEMM = 2 /* E4M3 FP8 in blocks: max(amax, 1e-4) / 448 */
 } turnout_scale_rule;
 
+/* How a product quantizes its operands in each pass, in blocks along its sum and each group by itself.
+ * docs/quantized-products.md has the details. */
+typedef enum turnout_recipe {
+  TURNOUT_RECIPE_NONE = 0,
+  TURNOUT_RECIPE_MXFP8 = 1,
+  TURNOUT_RECIPE_NVFP4 = 2,    /* 16x16 weights, Hadamard column copies, stochastically rounded gradients */
+  TURNOUT_RECIPE_FP8 = 3,      /* a scale per matrix; E5M2 gradients */
+  TURNOUT_RECIPE_FP8_BLOCK = 4 /* powers of two, per 128x128 of a weight and per 1x128 of the others */
+} turnout_recipe;
+
 /* A quantized tensor: a row-wise copy (blocks along a row), a column-wise copy, or both. A copy is present if
  * its data is. With b the block's length, the buffers of one [M, K] part are:
  *
