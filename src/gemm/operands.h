@@ -41,4 +41,25 @@ TURNOUT_HOST_DEVICE bool multiplies_pairs(const RowProduct& product) {
   return product.epilogue == Epilogue::kActivate && product.activation.gated;
 }
 
+// The factor of each column of a group's p.
+class ColumnFactors {
+ public:
+  TURNOUT_HOST_DEVICE ColumnFactors(const RowProduct& product, int32_t group)
+      : factors_(product.factors.at<float>(group)),
+        stride_(product.factors.col_stride),
+        columns_(static_cast<uint32_t>(output_width(product) * (multiplies_pairs(product) ? 2 : 1))),
+        run_(ceil_div(columns_, static_cast<uint32_t>(product.factors.cols))) {}
+
+  // Columns past the end get the last one's.
+  TURNOUT_HOST_DEVICE float operator[](int64_t col) const {
+    return factors_[min_of(static_cast<uint32_t>(col), columns_ - 1) / run_ * stride_];
+  }
+
+ private:
+  const float* factors_;
+  int64_t stride_;
+  uint32_t columns_;
+  uint32_t run_;
+};
+
 }  // namespace turnout::gemm

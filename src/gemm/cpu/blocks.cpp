@@ -73,6 +73,10 @@ void store_row(const float* from, const Matrix& to, int64_t row, Range cols) {
   visit_row(to, row, cols, [from](int64_t i, auto& element) { assign(element, from[i]); });
 }
 
+void scale_row(const float* factors, int64_t count, float* values) {
+  visit(values, 1, count, [factors](int64_t i, float& value) { value *= factors[i]; });
+}
+
 void fill_zero(const Matrix& matrix) {
   for (int64_t row = 0; row < matrix.rows; ++row) {
     visit_row(matrix, row, {0, matrix.cols}, [](int64_t /*i*/, auto& element) { assign(element, 0.0F); });

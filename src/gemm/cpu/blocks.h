@@ -37,6 +37,9 @@ void load_row(const Matrix& from, int64_t row, Range cols, float* to);
 void add_row(const Matrix& from, int64_t row, Range cols, float weight, float* sums);
 void store_row(const float* from, const Matrix& to, int64_t row, Range cols);
 
+// values[i] *= factors[i].
+void scale_row(const float* factors, int64_t count, float* values);
+
 void fill_zero(const Matrix& matrix);
 
 // Asks the kernel to back a large dense output with huge pages. A framework's large tensors are fresh

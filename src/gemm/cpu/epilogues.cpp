@@ -1,5 +1,6 @@
 #include "gemm/cpu/epilogues.h"
 
+#include <span>
 #include <vector>
 
 namespace turnout::gemm::cpu {
@@ -15,7 +16,7 @@ std::vector<Range> paired_columns(const RowProduct& product, Range cols) {
 
 // Calls body(run, its place in `values`).
 template <typename Body>
-void for_each_run(const std::vector<Range>& runs, float* values, Body body) {
+void for_each_run(std::span<const Range> runs, float* values, Body body) {
   for (const Range run : runs) {
     body(run, values);
     values += run.size;
@@ -94,10 +95,44 @@ class RowFinisher {
         cols_(tile.cols),
         runs_(paired_columns(product, tile.cols)) {
     thread_local Buffer buffer;
-    const Matrix rows = buffer.matrix(3, 2 * cols_.size);
+    const Matrix rows = buffer.matrix(5, 2 * cols_.size);
     pairs_ = rows.at<float>(0);
     grad_pairs_ = rows.at<float>(1);
     out_ = rows.at<float>(2);
+    loaded_ = rows.at<float>(3);
+    factors_ = rows.at<float>(4);
+    if (product.factors) spread_factors();
+  }
+
+  // The tile's part of a row of p, valid until the next call.
+  float* load(const Matrix& sums, int64_t row) const {
+    for_each_run(sum_runs(), loaded_, [&](Range run, float* part) { load_row(sums, row, run, part); });
+    return loaded_;
+  }
+
+  void finish(int64_t row, float* sums) const {
+    if (product_.factors) scale_row(factors_, cols_.size * (multiplies_pairs(product_) ? 2 : 1), sums);
+    if (product_.bias) add_bias(sums);
+    if (product_.epilogue == Epilogue::kActivate) {
+      activate(row, sums);
+    } else if (product_.epilogue == Epilogue::kActivateGrad) {
+      differentiate(row, sums);
+    } else if (product_.out.dtype != DType::kFloat32 || sums != product_.out.at<float>(row, cols_.begin)) {
+      store_row(sums, product_.out, row, cols_);
+    }
+  }
+
+ private:
+  // The tile's columns of p.
+  std::span<const Range> sum_runs() const {
+    return multiplies_pairs(product_) ? std::span(runs_) : std::span(&cols_, 1);
+  }
+
+  void spread_factors() const {
+    const ColumnFactors factors(product_, group_);
+    for_each_run(sum_runs(), factors_, [&](Range run, float* part) {
+      for (int64_t i = 0; i < run.size; ++i) part[i] = factors[run.begin + i];
+    });
   }
 
   void add_bias(float* sums) const {
@@ -130,7 +165,6 @@ class RowFinisher {
     if (product_.dots != nullptr) store_dots(row, sums);
   }
 
- private:
   void store_dots(int64_t row, const float* terms) const {
     float* dot = product_.dots + row * ceil_div<int64_t>(output_width(product_), kDotColumns) +
                  cols_.begin / kDotColumns;
@@ -146,26 +180,21 @@ class RowFinisher {
   float* pairs_;
   float* grad_pairs_;
   float* out_;
+  float* loaded_;
+  float* factors_;
 };
 
 }  // namespace
 
 void finish_tile(const RowProduct& product, const Tile& tile, const Matrix& sums) {
   const RowFinisher finisher(product, tile);
-  const bool in_place =
-      product.epilogue == Epilogue::kStore && sums.data == block(product.out, tile.rows, tile.cols).data;
-  for (int64_t i = 0; i < tile.rows.size; ++i) {
-    const int64_t row = tile.rows.begin + i;
-    auto* values = sums.at<float>(i);
-    if (product.bias) finisher.add_bias(values);
-    if (product.epilogue == Epilogue::kActivate) {
-      finisher.activate(row, values);
-    } else if (product.epilogue == Epilogue::kActivateGrad) {
-      finisher.differentiate(row, values);
-    } else if (!in_place) {
-      store_row(values, product.out, row, tile.cols);
-    }
-  }
+  for (int64_t i = 0; i < tile.rows.size; ++i) finisher.finish(tile.rows.begin + i, sums.at<float>(i));
+}
+
+void finish_stored_tile(const RowProduct& product, const Tile& tile, const Matrix& sums) {
+  const RowFinisher finisher(product, tile);
+  for (int64_t row = tile.rows.begin; row < tile.rows.end(); ++row)
+    finisher.finish(row, finisher.load(sums, row));
 }
 
 }  // namespace turnout::gemm::cpu

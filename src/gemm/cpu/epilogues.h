@@ -10,4 +10,7 @@ namespace turnout::gemm::cpu {
 // itself.
 void finish_tile(const RowProduct& product, const Tile& tile, const Matrix& sums);
 
+// The same for a tile of `sums` that are stored, [rows, columns of p], which it leaves as they are.
+void finish_stored_tile(const RowProduct& product, const Tile& tile, const Matrix& sums);
+
 }  // namespace turnout::gemm::cpu

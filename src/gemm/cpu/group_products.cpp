@@ -1,10 +1,12 @@
 // The products that sum over a group's rows.
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "gemm/cpu/avx512.h"
 #include "gemm/cpu/backend.h"
 #include "gemm/cpu/blas.h"
+#include "gemm/cpu/decoding.h"
 #include "gemm/cpu/tiles.h"
 
 namespace turnout::gemm::cpu {
@@ -21,26 +23,45 @@ std::vector<GroupWork> work_of(const GroupTable& table, int64_t rows) {
   return groups;
 }
 
-void multiply_tile(const OrientedProduct& product, bool accumulate, const Tile& tile) {
+struct Destination {
+  MatrixStack out;
+  Matrix factors;
+  bool accumulate;
+};
+
+// operands(tile, some rows counted from the group's first, two buffers) returns the two float32 matrices
+// whose product is those rows' share of the tile.
+template <typename Operands>
+void multiply_tile(const Destination& to, const Tile& tile, Operands operands) {
   thread_local Buffer left_buffer;
   thread_local Buffer right_buffer;
   thread_local Buffer sums_buffer;
-  const Matrix out = block(product.out[tile.span.group], tile.rows, tile.cols);
+  const Matrix out = block(to.out[tile.span.group], tile.rows, tile.cols);
   if (tile.span.rows == 0) {
-    if (!accumulate) fill_zero(out);
+    if (!to.accumulate) fill_zero(out);
     return;
   }
-  const bool in_place = blas_can_write(out);
+  const bool in_place = blas_can_write(out) && !to.factors;
   const Matrix sums = in_place ? out : sums_buffer.matrix(out.rows, out.cols);
-  for (const Range rows : split({tile.span.begin, tile.span.rows}, kMaxDepth)) {
-    multiply_floats(float_rows(product.left, rows, tile.rows, left_buffer).transposed(),
-                    float_rows(product.right, rows, tile.cols, right_buffer), sums,
-                    rows.begin > tile.span.begin || (accumulate && in_place));
+  for (const Range rows : split({0, tile.span.rows}, kMaxDepth)) {
+    const auto [left, right] = operands(tile, rows, left_buffer, right_buffer);
+    multiply_floats(left, right, sums, rows.begin > 0 || (to.accumulate && in_place));
   }
-  for (int64_t row = 0; row < out.rows && !in_place; ++row) {
-    if (accumulate) add_row(out, row, {0, out.cols}, 1.0F, sums.at<float>(row));
+  if (in_place) return;
+  const std::vector<float> factors(to.factors ? out.cols : 0,
+                                   to.factors ? *to.factors.at<float>(tile.span.group) : 1.0F);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    scale_row(factors.data(), std::ssize(factors), sums.at<float>(row));
+    if (to.accumulate) add_row(out, row, {0, out.cols}, 1.0F, sums.at<float>(row));
     store_row(sums.at<float>(row), out, row, {0, out.cols});
   }
+}
+
+template <typename Operands>
+void multiply_groups(const GroupTable& groups, const Destination& to, Operands operands) {
+  prefer_huge_pages(to.out);
+  for_each_tile(work_of(groups, to.out.first.rows), to.out.first.cols,
+                [&](const Tile& tile) { multiply_tile(to, tile, operands); });
 }
 
 void sum_tile(const GroupSum& sum, const Tile& tile) {
@@ -63,10 +84,25 @@ void sum_tile(const GroupSum& sum, const Tile& tile) {
 }  // namespace
 
 void run(const GroupProduct& product) {
-  prefer_huge_pages(product.out);
   const OrientedProduct oriented = orient(product);
-  for_each_tile(work_of(product.groups, oriented.out.first.rows), oriented.out.first.cols,
-                [&](const Tile& tile) { multiply_tile(oriented, product.accumulate, tile); });
+  const auto operands = [&](const Tile& tile, Range rows, Buffer& left, Buffer& right) {
+    rows.begin += tile.span.begin;
+    return std::pair(float_rows(oriented.left, rows, tile.rows, left).transposed(),
+                     float_rows(oriented.right, rows, tile.cols, right));
+  };
+  multiply_groups(product.groups, {oriented.out, product.factors, product.accumulate}, operands);
+}
+
+void run(const ScaledGroupProduct& product) {
+  const ScaledGroupProduct oriented = orient(product);
+  const auto operands = [&](const Tile& tile, Range depth, Buffer& left, Buffer& right) {
+    const int32_t group = tile.span.group;
+    depth.begin += int64_t{kScaleBlock} * product.first_blocks[group];
+    return std::pair(
+        decode(with_scales(oriented.x, oriented.x_scales, group), tile.rows, depth, left),
+        decode(with_scales(oriented.y, oriented.y_scales, group), tile.cols, depth, right).transposed());
+  };
+  multiply_groups(product.groups, {.out = oriented.out, .accumulate = product.accumulate}, operands);
 }
 
 void run(const GroupSum& sum) {

@@ -5,6 +5,7 @@
 #include "gemm/cpu/avx512.h"
 #include "gemm/cpu/backend.h"
 #include "gemm/cpu/blas.h"
+#include "gemm/cpu/decoding.h"
 #include "gemm/cpu/epilogues.h"
 #include "gemm/cpu/streaming.h"
 
@@ -13,6 +14,8 @@ namespace {
 
 // Up to here, streaming a weight takes less time than packing it.
 constexpr int64_t kMaxStreamedRows = 16;
+// Columns of a scaled weight that are decoded at a time, which keeps them in the second-level cache.
+constexpr int64_t kDecodedCols = 128;
 constexpr int64_t kZerosPerRun = int64_t{1} << 16;
 
 // The weight in float32, in its own stride order.
@@ -73,28 +76,75 @@ void compute_tile(const RowProduct& product, const Tile& tile) {
   finish_tile(product, tile, sums);
 }
 
+void compute_scaled_tile(const ScaledRowProduct& product, const Tile& tile) {
+  thread_local Buffer x_buffer;
+  thread_local Buffer w_buffer;
+  thread_local Buffer sums_buffer;
+  const int32_t group = tile.span.group;
+  const ScaledMatrix x = with_scales(product.x, product.x_scales, group);
+  const ScaledMatrix w = with_scales(product.w[group].transposed(), product.w_scales, group).transposed();
+  const Matrix sums = sums_buffer.matrix(tile.rows.size, tile.cols.size);
+  fill_zero(sums);
+  for (const Range depth : split({0, product.x.cols}, kMaxDepth, kScaleBlock)) {
+    const Matrix a = decode_rows(x, tile.rows, depth, x_buffer);
+    for (const Range cols : split(tile.cols, kDecodedCols, kDecodedCols)) {
+      const Matrix b = decode(w, depth, cols, w_buffer);
+      const Matrix c = sums.columns(cols.begin - tile.cols.begin, cols.size);
+      // Both keep a row's bits apart from the other rows, which BLAS does not promise.
+      if (!avx512_multiply(a, b, c, true)) stream_multiply(a, b, c);
+    }
+  }
+  for (int64_t i = 0; i < tile.rows.size && product.accumulate; ++i) {
+    add_row(product.out, tile.rows.begin + i, tile.cols, 1.0F, sums.at<float>(i));
+  }
+  finish_tile({.bias = product.bias, .out = product.out}, tile, sums);
+}
+
 void zero_rows(const Matrix& out, Range rows) {
   parallel_for(rows.size, kZerosPerRun / out.cols, [&](int64_t begin, int64_t end) {
     fill_zero(block(out, {rows.begin + begin, end - begin}, {0, out.cols}));
   });
 }
 
-}  // namespace
+void zero_other_rows(const Matrix& out, const GroupSummary& summary) {
+  zero_rows(out, {0, summary.begin});
+  zero_rows(out, {summary.end, out.rows - summary.end});
+}
 
-void run(const RowProduct& product) {
-  const GroupSummary& summary = *product.groups.summary;
+std::vector<GroupWork> work_of(const GroupTable& table, int64_t depth) {
+  std::vector<GroupWork> groups;
+  for (const GroupSpan& span : std::span(table.spans, table.summary->occupied)) {
+    groups.push_back({span, {span.begin, span.rows}, depth});
+  }
+  return groups;
+}
+
+void prefer_huge_outputs(const RowProduct& product) {
   prefer_huge_pages({product.out, 1});
   prefer_huge_pages(
       {product.epilogue == Epilogue::kActivate ? product.preactivation : product.grad_preactivation, 1});
-  if (product.zero_fill) {
-    zero_rows(product.out, {0, summary.begin});
-    zero_rows(product.out, {summary.end, product.out.rows - summary.end});
-  }
-  std::vector<GroupWork> groups;
-  for (const GroupSpan& span : std::span(product.groups.spans, summary.occupied)) {
-    groups.push_back({span, {span.begin, span.rows}, product.x.cols});
-  }
-  for_each_tile(groups, output_width(product), [&](const Tile& tile) { compute_tile(product, tile); });
+}
+
+}  // namespace
+
+void run(const RowProduct& product) {
+  prefer_huge_outputs(product);
+  if (product.zero_fill) zero_other_rows(product.out, *product.groups.summary);
+  for_each_tile(work_of(product.groups, product.x.cols), output_width(product),
+                [&](const Tile& tile) { compute_tile(product, tile); });
+}
+
+void run(const ScaledRowProduct& product) {
+  prefer_huge_pages({product.out, 1});
+  if (product.zero_fill) zero_other_rows(product.out, *product.groups.summary);
+  for_each_tile(work_of(product.groups, product.x.cols), product.out.cols,
+                [&](const Tile& tile) { compute_scaled_tile(product, tile); });
+}
+
+void run_epilogue(const RowProduct& product, const Matrix& sums) {
+  prefer_huge_outputs(product);
+  for_each_tile(work_of(product.groups, 0), output_width(product),
+                [&](const Tile& tile) { finish_stored_tile(product, tile, sums); });
 }
 
 }  // namespace turnout::gemm::cpu

@@ -2,12 +2,15 @@
 // depend on the other rows. No dimension of an output is zero.
 #pragma once
 
-#include "gemm/products.h"
+#include "gemm/scaled.h"
 
 namespace turnout::gemm::portable {
 
 void run(void* stream, const RowProduct& product);
 void run(void* stream, const GroupProduct& product);
 void run(void* stream, const GroupSum& sum);
+void run(void* stream, const ScaledRowProduct& product);
+void run(void* stream, const ScaledGroupProduct& product);
+void run_epilogue(void* stream, const RowProduct& product, const Matrix& sums);
 
 }  // namespace turnout::gemm::portable

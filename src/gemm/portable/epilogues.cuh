@@ -1,18 +1,12 @@
-// What becomes of a tile of a RowProduct. A thread has the same octet of output columns in each of its rows.
+// What becomes of a tile's sums. A thread has the same octet of output columns in each of its rows.
 #pragma once
 
 #include <cstdint>
 
 #include "gemm/operands.h"
-#include "gemm/portable/tile.cuh"
+#include "gemm/portable/work.cuh"
 
 namespace turnout::gemm::portable {
-
-struct RowTile {
-  int32_t group;
-  Lines rows;
-  int64_t first_col;  // among the output columns
-};
 
 // Output columns of a tile. Where gates and ups are not interleaved, each have one of the right operand's
 // panels.
@@ -48,6 +42,12 @@ class PairedOctets {
   }
 
   template <typename T>
+  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, Octet<T> (&octets)[2]) const {
+    octets[0] = load_octet<T>(matrix, row, cols[0], counts[0]);
+    octets[1] = load_octet<T>(matrix, row, cols[1], counts[1]);
+  }
+
+  template <typename T>
   __device__ __forceinline__ void store(const Matrix& matrix, int64_t row, const Floats (&octets)[2]) const {
     store_octet<T>(matrix, row, cols[0], counts[0], octets[0]);
     if (counts[1] > 0) store_octet<T>(matrix, row, cols[1], counts[1], octets[1]);
@@ -67,19 +67,55 @@ __device__ __forceinline__ Floats rounded(Floats floats) {
   return floats;
 }
 
-__device__ __forceinline__ Floats load_bias(const RowProduct& product, int group, int64_t col, int count) {
-  return product.bias ? load_floats(product.bias, group, col, count) : Floats{};
+__device__ __forceinline__ void apply_factors(const RowProduct& product, const RowTile& tile,
+                                              WarpSums& sums) {
+  const int panel = WarpSums::right_panel();
+  int64_t first = tile.first_col + panel * kPanelLines;
+  if (multiplies_pairs(product)) {
+    first =
+        product.activation.interleaved ? first + tile.first_col : tile.first_col + panel * product.out.cols;
+  }
+  const ColumnFactors factors(product, tile.group);
+  sums.scale_columns([&](int col) { return factors[first + col]; });
 }
 
-__device__ __forceinline__ void store_tile(const RowProduct& product, const RowTile& tile,
-                                           const WarpSums& sums) {
+__device__ __forceinline__ Floats load_bias(const Matrix& bias, int group, int64_t col, int count) {
+  return bias ? load_floats(bias, group, col, count) : Floats{};
+}
+
+struct Destination {
+  Matrix out;
+  Matrix bias;  // optional [groups, columns]
+  bool accumulate = false;
+};
+
+__device__ __forceinline__ void store_tile(const Destination& to, const RowTile& tile, const WarpSums& sums) {
   const int own = column_in_tile(kTileSide);
   const int64_t col = tile.first_col + own;
-  const int count = octet_count(col, product.out.cols);
-  const Floats bias = load_bias(product, tile.group, col, count);
-  finish_tile(sums, tile.rows.count, kTileSide, [&](int row, SumRow values) {
-    store_floats(product.out, tile.rows.first + row, col, count, values.octet(own) + bias);
+  const int count = octet_count(col, to.out.cols);
+  const Floats bias = load_bias(to.bias, tile.group, col, count);
+  finish_tile(sums, tile.rows.count, kTileSide, [&](int row_in_tile, SumRow values) {
+    const int64_t row = tile.rows.first + row_in_tile;
+    Floats result = values.octet(own) + bias;
+    if (to.accumulate) result = result + load_octet<float>(to.out, row, col, count).floats();
+    store_floats(to.out, row, col, count, result);
   });
+}
+
+// `h` has the rounded pre-activations of the outputs from `col` on, in the order of memory.
+template <typename T>
+__device__ __forceinline__ void activate_octet(const RowProduct& product, int64_t row, int64_t col,
+                                               Floats (&h)[2]) {
+  const Activation& activation = product.activation;
+  const PairedOctets pairs(activation, col, product.out.cols);
+  if (product.preactivation) pairs.store<T>(product.preactivation, row, h);
+  pairs.reorder<false>(h);
+  Floats out;
+  dispatch_curve(activation.curve, [&]<Curve kCurve>() {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) out[i] = activate<kCurve>(activation, h[0][i], h[1][i]).value;
+  });
+  store_octet<T>(product.out, row, col, octet_count(col, product.out.cols), out);
 }
 
 template <typename T>
@@ -91,19 +127,12 @@ __device__ __forceinline__ void activate_tile(const RowProduct& product, const R
   const int64_t col = tile.first_col + own;
   const PairedOctets pairs(activation, col, product.out.cols);
   const PairedOctets in_tile(activation, own, width);
-  const Floats bias[2] = {load_bias(product, tile.group, pairs.cols[0], pairs.counts[0]),
-                          load_bias(product, tile.group, pairs.cols[1], pairs.counts[1])};
+  const Floats bias[2] = {load_bias(product.bias, tile.group, pairs.cols[0], pairs.counts[0]),
+                          load_bias(product.bias, tile.group, pairs.cols[1], pairs.counts[1])};
   finish_tile(sums, tile.rows.count, width, [&](int row, SumRow values) {
     Floats h[2] = {rounded<T>(values.octet(in_tile.cols[0]) + bias[0])};
     if (activation.gated) h[1] = rounded<T>(values.octet(in_tile.cols[1]) + bias[1]);
-    if (product.preactivation) pairs.store<T>(product.preactivation, tile.rows.first + row, h);
-    pairs.reorder<false>(h);
-    Floats out;
-    dispatch_curve(activation.curve, [&]<Curve kCurve>() {
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) out[i] = activate<kCurve>(activation, h[0][i], h[1][i]).value;
-    });
-    store_octet<T>(product.out, tile.rows.first + row, col, octet_count(col, product.out.cols), out);
+    activate_octet<T>(product, tile.rows.first + row, col, h);
   });
 }
 
@@ -117,41 +146,51 @@ __device__ __forceinline__ float sum_along_row(float value) {
   return value;
 }
 
+// `grad` is the rounded G of the outputs from `col` on, and `saved` their pre-activations. The half of a warp
+// that has a run of kDotColumns calls this together.
+template <typename T>
+__device__ __forceinline__ void differentiate_octet(const RowProduct& product, int64_t row, int64_t col,
+                                                    float weight, const Floats& grad,
+                                                    const Octet<T> (&saved)[2]) {
+  const int64_t width = output_width(product);
+  const int count = octet_count(col, width);
+  const PairedOctets pairs(product.activation, col, width);
+  Floats h[2] = {saved[0].floats(), saved[1].floats()};
+  pairs.reorder<false>(h);
+  Floats out;
+  float dot = 0.0F;
+  dispatch_curve(product.activation.curve, [&]<Curve kCurve>() {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const Activated result = activate<kCurve>(product.activation, h[0][i], h[1][i]);
+      h[0][i] = weight * grad[i] * result.by_gate;
+      h[1][i] = weight * grad[i] * result.by_up;
+      out[i] = weight * result.value;
+      if (i < count) dot += grad[i] * result.value;
+    }
+  });
+  pairs.reorder<true>(h);
+  pairs.store<T>(product.grad_preactivation, row, h);
+  if (product.out) store_octet<T>(product.out, row, col, count, out);
+  if (product.dots == nullptr) return;
+  dot = sum_along_row(dot);
+  if (col % kDotColumns == 0)
+    product.dots[row * ceil_div<int64_t>(width, kDotColumns) + col / kDotColumns] = dot;
+}
+
 template <typename T>
 __device__ __forceinline__ void differentiate_tile(const RowProduct& product, const RowTile& tile,
                                                    const WarpSums& sums) {
   static_assert(kTileSide == kDotColumns);
-  const int64_t width = output_width(product);
   const int own = column_in_tile(kTileSide);
   const int64_t col = tile.first_col + own;
-  const int count = octet_count(col, width);
-  const PairedOctets pairs(product.activation, col, width);
+  const PairedOctets pairs(product.activation, col, output_width(product));
   finish_tile(sums, tile.rows.count, kTileSide, [&](int row_in_tile, SumRow values) {
     const int64_t row = tile.rows.first + row_in_tile;
-    const Octet<T> saved[2] = {load_octet<T>(product.preactivation, row, pairs.cols[0], pairs.counts[0]),
-                               load_octet<T>(product.preactivation, row, pairs.cols[1], pairs.counts[1])};
-    const float weight = product.slots.weight(row);
-    const Floats grad = rounded<T>(values.octet(own));
-    Floats h[2] = {saved[0].floats(), saved[1].floats()};
-    pairs.reorder<false>(h);
-    Floats out;
-    float dot = 0.0F;
-    dispatch_curve(product.activation.curve, [&]<Curve kCurve>() {
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        const Activated result = activate<kCurve>(product.activation, h[0][i], h[1][i]);
-        h[0][i] = weight * grad[i] * result.by_gate;
-        h[1][i] = weight * grad[i] * result.by_up;
-        out[i] = weight * result.value;
-        if (i < count) dot += grad[i] * result.value;
-      }
-    });
-    pairs.reorder<true>(h);
-    pairs.store<T>(product.grad_preactivation, row, h);
-    if (product.out) store_octet<T>(product.out, row, col, count, out);
-    if (product.dots == nullptr) return;
-    dot = sum_along_row(dot);
-    if (own == 0) product.dots[row * ceil_div<int64_t>(width, kDotColumns) + col / kDotColumns] = dot;
+    Octet<T> saved[2];
+    pairs.load(product.preactivation, row, saved);
+    differentiate_octet<T>(product, row, col, product.slots.weight(row), rounded<T>(values.octet(own)),
+                           saved);
   });
 }
 

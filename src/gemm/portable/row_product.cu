@@ -1,9 +1,8 @@
-// out[r] = epilogue(x[r] w[g]). The groups' tiles are dealt to the teams in turn. The weight's stride order
+// out[r] = epilogue(x[r] w[g]). The weight's stride order
 // and the epilogue are run-time choices, so there is one kernel for each type.
 #include "cuda/ptx/grid.cuh"
 #include "gemm/portable/backend.h"
 #include "gemm/portable/epilogues.cuh"
-#include "gemm/portable/schedule.h"
 
 namespace turnout::gemm::portable {
 namespace {
@@ -50,8 +49,9 @@ __device__ __forceinline__ void compute_tile(const RowProduct& product, const Ro
   const int parts = product.epilogue == Epilogue::kStore && product.second_w ? 2 : 1;
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) multiply_part<T>(product, tile, part, sums);
+  if (product.factors) apply_factors(product, tile, sums);
   if (product.epilogue == Epilogue::kStore) {
-    store_tile(product, tile, sums);
+    store_tile({product.out, product.bias}, tile, sums);
   } else if (product.epilogue == Epilogue::kActivate) {
     activate_tile<T>(product, tile, sums);
   } else {
@@ -59,45 +59,20 @@ __device__ __forceinline__ void compute_tile(const RowProduct& product, const Ro
   }
 }
 
-// A warp takes a row at a time.
-__device__ __forceinline__ void zero_other_rows(const Matrix& out, const GroupSummary& summary) {
-  const int covered = summary.end - summary.begin;
-  for (int64_t i = TileTeam::index() * TileTeam::kWarps + TileTeam::warp(); i < out.rows - covered;
-       i += TileTeam::count() * TileTeam::kWarps) {
-#pragma unroll 1
-    for (int64_t col = TileTeam::lane() * kOctet; col < out.cols; col += kWarpSize * kOctet) {
-      store_floats(out, i < summary.begin ? i : i + covered, col, octet_count(col, out.cols), {});
-    }
-  }
-}
-
 template <typename T>
 __global__ void __launch_bounds__(TileTeam::kBlockThreads, 1)
-    multiply_rows(const __grid_constant__ RowProduct product, int32_t tile_cols) {
+    multiply_rows(const __grid_constant__ RowProduct product, const __grid_constant__ RowWork work) {
   ptx::await_previous_kernel();
-  const GroupSummary summary = *product.groups.summary;
-  if (product.zero_fill) zero_other_rows(product.out, summary);
-
-  const auto tiles_of = [&](GroupSpan span) { return int64_t{ceil_div(span.rows, kTileSide)} * tile_cols; };
-  WorkCursor cursor(product.groups.spans, summary.occupied);
-  for (int64_t item = TileTeam::index(); cursor.seek(item, tiles_of); item += TileTeam::count()) {
-    const GroupSpan span = cursor.span();
-    const auto [row, col] =
-        tile_at(cursor.place(item, tiles_of(span)), ceil_div(span.rows, kTileSide), tile_cols);
-    const Lines rows{span.begin + row * kTileSide, span.rows - row * kTileSide};
-    compute_tile<T>(product, {span.group, rows, int64_t{col} * tile_width(product)});
-  }
+  if (product.zero_fill) work.zero_other_rows(product.out);
+  work.for_each_tile([&](const RowTile& tile) { compute_tile<T>(product, tile); });
 }
 
 }  // namespace
 
 void run(void* stream, const RowProduct& product) {
-  const GroupTable& groups = product.groups;
-  const auto tile_cols = static_cast<int32_t>(ceil_div<int64_t>(output_width(product), tile_width(product)));
-  const int64_t most_tile_rows = groups.rows / kTileSide + min_of(groups.count, groups.rows);
+  const RowWork work(product.groups, output_width(product), tile_width(product));
   dispatch_float(product.x.dtype, [&]<typename T>() {
-    cuda::launch(multiply_rows<T>, TileTeam::launch_shape(most_tile_rows * tile_cols), stream, product,
-                 tile_cols);
+    cuda::launch(multiply_rows<T>, work.launch_shape(), stream, product, work);
   });
 }
 

@@ -21,8 +21,15 @@ struct Stage {
   Panel right[2];
 };
 
+struct ScaledStage {
+  Stage values;
+  float left_scales[kTileSide];
+  float right_scales[kTileSide];
+};
+
 union TileMemory {
   Stage stages[kStages];
+  ScaledStage scaled;
   float sums[kPanelLines][kTileSide + 8];  // padded against bank conflicts
 };
 static_assert(kTeams * sizeof(TileMemory) <= 99 << 10, "sm_86 and sm_89 give a block 99 KiB");
@@ -38,6 +45,17 @@ struct WarpSums {
   // Of values[i][j][2 * half], which values[i][j][2 * half + 1] is next to.
   static __device__ int row(int i, int half) { return 16 * i + 8 * half + TileTeam::lane() / 4; }
   static __device__ int col(int j) { return 8 * j + TileTeam::lane() % 4 * 2; }
+
+  // Multiplies by factor_of(column among the warp's).
+  template <typename FactorOf>
+  __device__ __forceinline__ void scale_columns(FactorOf&& factor_of) {
+#pragma unroll
+    for (int j = 0; j < 16; ++j) {
+      const float factor = factor_of(col(j / 2) + j % 2);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i / 2][j / 2][i % 2 * 2 + j % 2] *= factor;
+    }
+  }
 };
 
 // 16 lines by 16 of depth, as four 8 x 8 matrices. The left operand needs them with the lines changing first.

@@ -1,0 +1,102 @@
+// An activation or its gradient as a pass of its own, on every GPU.
+//
+// Half a warp takes a strip of a row: kRuns runs of kDotColumns output columns, of which each thread has one
+// octet. A thread starts all its loads before it uses any, which keeps enough bytes in flight.
+#include "cuda/ptx/grid.cuh"
+#include "gemm/portable/backend.h"
+#include "gemm/portable/epilogues.cuh"
+
+namespace turnout::gemm::portable {
+namespace {
+
+constexpr int kRuns = 2;
+constexpr int kStripColumns = kRuns * kDotColumns;
+constexpr int kStripThreads = kDotColumns / kOctet;
+
+// As many as have enough registers on one SM.
+template <typename T, Epilogue kEpilogue>
+constexpr int kThreads = sizeof(T) > 2                      ? 512
+                         : kEpilogue == Epilogue::kActivate ? 1024
+                                                            : 768;
+
+template <typename T>
+__device__ __forceinline__ void activate_strip(const RowProduct& product, const Matrix& sums, int64_t row,
+                                               int64_t first_col) {
+  const int64_t width = product.out.cols;
+  Octet<T> loaded[kRuns][2];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    PairedOctets(product.activation, first_col + i * kDotColumns, width).load(sums, row, loaded[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    const int64_t col = first_col + i * kDotColumns;
+    Floats h[2] = {loaded[i][0].floats(), loaded[i][1].floats()};
+    if (col < width) activate_octet<T>(product, row, col, h);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void differentiate_strip(const RowProduct& product, const Matrix& sums,
+                                                    int64_t row, int64_t first_col) {
+  Octet<T> grads[kRuns];
+  Octet<T> saved[kRuns][2];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    const int64_t col = first_col + i * kDotColumns;
+    grads[i] = load_octet<T>(sums, row, col, octet_count(col, sums.cols));
+    PairedOctets(product.activation, col, sums.cols).load(product.preactivation, row, saved[i]);
+  }
+  const float weight = product.slots.weight(row);
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    const int64_t col = first_col + i * kDotColumns;
+    // The threads of a run stay together for its dot product.
+    if (col - col % kDotColumns >= sums.cols) break;
+    differentiate_octet<T>(product, row, col, weight, grads[i].floats(), saved[i]);
+  }
+}
+
+template <typename T, Epilogue kEpilogue>
+__global__ void __launch_bounds__(kThreads<T, kEpilogue>, 1)
+    finish_rows(const __grid_constant__ RowProduct product, const __grid_constant__ Matrix sums,
+                uint32_t row_strips) {
+  ptx::await_previous_kernel();
+  const GroupSummary summary = *product.groups.summary;
+  const uint32_t step = gridDim.x * blockDim.x / kStripThreads;
+  // Counted from the start of `row`, so that it needs only 32 bits.
+  uint32_t strip = (blockIdx.x * blockDim.x + threadIdx.x) / kStripThreads;
+  for (int64_t row = summary.begin;; strip += step) {
+    row += strip / row_strips;
+    strip %= row_strips;
+    if (row >= summary.end) return;
+    const uint32_t col = strip * kStripColumns + threadIdx.x % kStripThreads * kOctet;
+    if constexpr (kEpilogue == Epilogue::kActivate) {
+      activate_strip<T>(product, sums, row, col);
+    } else {
+      differentiate_strip<T>(product, sums, row, col);
+    }
+  }
+}
+
+template <typename T, Epilogue kEpilogue>
+void launch_pass(void* stream, const RowProduct& product, const Matrix& sums) {
+  constexpr int kBlockThreads = kThreads<T, kEpilogue>;
+  const auto row_strips = ceil_div<int64_t>(output_width(product), kStripColumns);
+  const auto most_blocks = ceil_div<int64_t>(product.groups.rows * row_strips, kBlockThreads / kStripThreads);
+  cuda::launch(finish_rows<T, kEpilogue>,
+               {.blocks = min_of<int64_t>(most_blocks, cuda::usable_sms()), .threads = kBlockThreads}, stream,
+               product, sums, static_cast<uint32_t>(row_strips));
+}
+
+}  // namespace
+
+void run_epilogue(void* stream, const RowProduct& product, const Matrix& sums) {
+  dispatch_float(sums.dtype, [&]<typename T>() {
+    if (product.epilogue == Epilogue::kActivate)
+      return launch_pass<T, Epilogue::kActivate>(stream, product, sums);
+    launch_pass<T, Epilogue::kActivateGrad>(stream, product, sums);
+  });
+}
+
+}  // namespace turnout::gemm::portable
