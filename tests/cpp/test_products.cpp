@@ -1,45 +1,14 @@
 // The grouped products against plain float64 loops, on each backend that this machine has.
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <functional>
-#include <memory>
-#include <numeric>
-#include <random>
-#include <string>
+#include <array>
 #include <tuple>
 #include <utility>
-#include <vector>
 
-#include "core/settings.h"
-#include "gemm/products.h"
-
-#if TURNOUT_WITH_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "product_fixture.h"
 
 namespace turnout::gemm {
 namespace {
 
-enum class Backend : uint8_t { kCpu, kHopper, kPortable };
-
-using Reference = std::function<double(int64_t row, int64_t col)>;
-
-// Group 1 is empty, and the last rows belong to no group.
-const std::vector<int32_t> kSizes{5, 0, 150, 1, 70};
-constexpr int kGroups = 5;
-constexpr int kCoveredRows = 226;
 constexpr int kChoices = 3;
-constexpr int kTokens = 78;
-constexpr int kRows = kTokens * kChoices;
-
-int group_of(int64_t row) {
-  int group = 0;
-  while (row >= kSizes[group]) row -= kSizes[group++];
-  return group;
-}
 
 double dot(const Matrix& a, int64_t row, const Matrix& b, int64_t col) {
   double sum = 0;
@@ -64,60 +33,61 @@ const std::vector<Activation> kActivations{
     {.curve = Curve::kRelu, .gated = false},
     {.curve = Curve::kReluSquared, .gated = false}};
 
-// The parameters are the backend, the type, whether weights are stored transposed, and whether widths are
-// odd.
-class Products : public testing::TestWithParam<std::tuple<Backend, DType, bool, bool>> {
+// The backend, the type, whether weights are stored transposed, and the shape.
+using Case = std::tuple<Backend, DType, bool, Shape>;
+
+enum class Variant : uint8_t {
+  kPlain,
+  kFactors,
+  kOwnPass,  // the product only stores, and run_epilogue follows
+};
+
+class Products : public ProductTest, public testing::WithParamInterface<Case> {
  protected:
+  Products() : ProductTest(std::get<0>(GetParam()), std::get<3>(GetParam())) {}
+
   void SetUp() override {
-    queue.on_gpu = std::get<0>(GetParam()) != Backend::kCpu;
-    if (queue.on_gpu && !has_gpu()) GTEST_SKIP() << "no GPU";
-    settings().force_portable = std::get<0>(GetParam()) == Backend::kPortable;
-    groups = table_of(kSizes);
-    auto* order = allocate<int32_t>(kRows);
-    std::iota(order, order + kRows, 0);
-    std::shuffle(order, order + kRows, generator_);
-    slots = {order, kChoices, random(kTokens, kChoices, DType::kBFloat16)};
-  }
-
-  void TearDown() override { settings().force_portable = false; }
-
-  GroupTable table_of(const std::vector<int32_t>& sizes) {
-    auto* copy = allocate<int32_t>(kGroups);
-    std::ranges::copy(sizes, copy);
-    const GroupTable table{allocate<GroupSummary>(1), allocate<GroupSpan>(kGroups), kGroups, kRows};
-    fill_group_table(queue, Matrix::packed(copy, DType::kInt32, kGroups, 1), {}, table);
-    return table;
-  }
-
-  // Full of NaN.
-  Matrix blank(int64_t rows, int64_t cols, DType type) {
-    return Matrix::packed(allocate<char>(rows * cols * size_of(type)), type, rows, cols);
-  }
-
-  Matrix random(int64_t rows, int64_t cols, DType type, float scale = 1) {
-    const Matrix matrix = blank(rows, cols, type);
-    std::normal_distribution<float> normal(0, scale);
-    for (int64_t i = 0; i < rows * cols; ++i) matrix.store_float(i / cols, i % cols, normal(generator_));
-    return matrix;
+    ProductTest::SetUp();
+    if (IsSkipped()) return;
+    auto* order = allocate<int32_t>(all_rows);
+    std::iota(order, order + all_rows, 0);
+    std::shuffle(order, order + all_rows, generator);
+    slots = {order, kChoices, random(tokens, kChoices, DType::kBFloat16)};
   }
 
   MatrixStack weights(int64_t rows, int64_t cols, DType type) {
     const float scale = 1 / std::sqrt(static_cast<float>(rows));
-    const void* data = random(kGroups * rows, cols, type, scale).data;
-    const bool transposed = std::get<2>(GetParam());
-    return {{const_cast<void*>(data), rows, cols, transposed ? 1 : cols, transposed ? rows : 1, type},
-            kGroups,
-            rows * cols};
+    return stack_of(random(kGroups * rows, cols, type, scale), std::get<2>(GetParam()));
   }
 
-  template <typename Product>
-  void compute(const Product& product) {
-    run(queue, product);
-#if TURNOUT_WITH_CUDA
-    if (queue.on_gpu) {
-      ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
-    }
-#endif
+  // The empty group's are NaN.
+  Matrix random_factors(int64_t runs) {
+    const Matrix factors = random_scales(kGroups, runs);
+    std::fill_n(factors.at<float>(1), runs, NAN);
+    return factors;
+  }
+
+  double factor(const RowProduct& product, int64_t row, int64_t col, int64_t width) const {
+    return product.factors ? product.factors.load_float(group_of(row), col * product.factors.cols / width)
+                           : 1;
+  }
+
+  // The product into `sums`, and then its epilogue with no operands.
+  void compute_in_two_passes(RowProduct product, const Matrix& sums) {
+    RowProduct stored = product;
+    stored.epilogue = Epilogue::kStore;
+    stored.out = sums;
+    compute(stored);
+    product.x = {};
+    product.w = {};
+    run_epilogue(queue, product, sums);
+    synchronize();
+  }
+
+  void expect_other_rows_unwritten(const Matrix& matrix) {
+    const int64_t rows = all_rows - covered_rows;
+    EXPECT_TRUE(
+        same_bits(matrix.advanced(covered_rows * matrix.cols), blank(rows, matrix.cols, matrix.dtype), rows));
   }
 
   // Every element of the first `rows` is within a few roundings to `type`, of itself or of `typical`.
@@ -133,128 +103,128 @@ class Products : public testing::TestWithParam<std::tuple<Backend, DType, bool, 
     }
   }
 
-  static bool same_bits(const Matrix& a, const Matrix& b, int64_t rows) {
-    return std::memcmp(a.data, b.data, rows * a.cols * size_of(a.dtype)) == 0;
-  }
-
-  void check_activation(const Activation& activation, bool separate_up);
-  void check_gradient(const Activation& activation);
+  void check_store(int64_t runs);
+  void check_activation(const Activation& activation, Variant variant, bool separate_up = false);
+  void check_gradient(const Activation& activation, Variant variant);
+  void check_group_product(const Matrix& factors, bool gather, DType result);
 
   const DType dtype = std::get<1>(GetParam());
-  const int64_t in = std::get<3>(GetParam()) ? 21 : 40;
-  const int64_t n = std::get<3>(GetParam()) ? 133 : 200;
-  Queue queue;
-  GroupTable groups;
+  const int64_t tokens = ceil_div(all_rows, kChoices);
+  const int64_t in = std::array{40, 21, 136}[static_cast<int>(shape)];
+  const int64_t n = std::array{200, 133, 264}[static_cast<int>(shape)];
   RowSlots slots;
-
- private:
-  static bool has_gpu() {
-    int count = 0;
-#if TURNOUT_WITH_CUDA
-    if (cudaGetDeviceCount(&count) != cudaSuccess) return false;
-#endif
-    return count > 0;
-  }
-
-  // Host memory that the backend can reach, with all bits set.
-  template <typename T>
-  T* allocate(int64_t count) {
-    const size_t bytes = count * sizeof(T);
-    std::shared_ptr<void> memory(std::malloc(bytes), std::free);
-#if TURNOUT_WITH_CUDA
-    if (void* pinned = nullptr; queue.on_gpu && cudaMallocHost(&pinned, bytes) == cudaSuccess) {
-      memory.reset(pinned, cudaFreeHost);
-    }
-#endif
-    return static_cast<T*>(std::memset(memory_.emplace_back(memory).get(), 0xFF, bytes));
-  }
-
-  std::mt19937 generator_;
-  std::vector<std::shared_ptr<void>> memory_;
 };
 
-TEST_P(Products, StoreGathersAndContinuesWithASecondWeight) {
+void Products::check_store(int64_t runs) {
   const RowProduct product{.groups = groups,
-                           .x = random(kTokens, 2 * in, dtype),
+                           .x = random(tokens, 2 * in, dtype),
                            .gather = true,
                            .slots = slots,
                            .w = weights(in, n, dtype),
                            .second_w = weights(in, n, dtype),
+                           .factors = runs > 0 ? random_factors(runs) : Matrix{},
                            .bias = random(kGroups, n, DType::kFloat16),
-                           .out = blank(kRows, n, dtype)};
+                           .out = blank(all_rows, n, dtype)};
   compute(product);
-  expect_close("out", product.out, kCoveredRows, dtype, [&](int64_t row, int64_t col) {
+  expect_close("out", product.out, covered_rows, dtype, [&](int64_t row, int64_t col) {
     const int group = group_of(row);
-    return dot(product.x, slots.token(row), product.w[group], col) +
-           dot(product.x.columns(in, in), slots.token(row), product.second_w[group], col) +
+    return factor(product, row, col, n) *
+               (dot(product.x, slots.token(row), product.w[group], col) +
+                dot(product.x.columns(in, in), slots.token(row), product.second_w[group], col)) +
            product.bias.load_float(group, col);
   });
-  EXPECT_TRUE(std::isnan(product.out.load_float(kCoveredRows, 0)));
+  expect_other_rows_unwritten(product.out);
 }
 
-void Products::check_activation(const Activation& activation, bool separate_up) {
+TEST_P(Products, StoreGathersAndContinuesWithASecondWeight) { check_store(0); }
+
+TEST_P(Products, StoreWithFactors) {
+  for (const int64_t runs : {int64_t{1}, int64_t{n % 2 == 0 ? 2 : 7}, n}) check_store(runs);
+}
+
+void Products::check_activation(const Activation& activation, Variant variant, bool separate_up) {
   const int64_t width = activation.gated ? 2 * n : n;
   RowProduct product{.groups = groups,
-                     .x = random(kTokens, in, dtype),
+                     .x = random(tokens, in, dtype),
                      .gather = true,
                      .slots = slots,
                      .w = weights(in, separate_up ? n : width, dtype),
                      .second_w = separate_up ? weights(in, n, dtype) : MatrixStack{},
+                     .factors = variant == Variant::kFactors ? random_factors(width / n) : Matrix{},
                      .bias = random(kGroups, width, dtype),
-                     .out = blank(kRows, n, dtype),
+                     .out = blank(all_rows, n, dtype),
                      .epilogue = Epilogue::kActivate,
                      .activation = activation,
-                     .preactivation = blank(kRows, width, dtype)};
-  compute(product);
+                     .preactivation = blank(all_rows, width, dtype)};
   const Matrix h = product.preactivation;
-  expect_close("preactivation", h, kCoveredRows, dtype, [&](int64_t row, int64_t col) {
+  variant == Variant::kOwnPass ? compute_in_two_passes(product, h) : compute(product);
+  expect_close("preactivation", h, covered_rows, dtype, [&](int64_t row, int64_t col) {
     const bool second = separate_up && col >= n;
     const Matrix w = (second ? product.second_w : product.w)[group_of(row)];
-    return dot(product.x, slots.token(row), w, second ? col - n : col) +
+    return factor(product, row, col, width) * dot(product.x, slots.token(row), w, second ? col - n : col) +
            product.bias.load_float(group_of(row), col);
   });
-  expect_close("out", product.out, kCoveredRows, dtype, [&](int64_t row, int64_t col) {
+  expect_close("out", product.out, covered_rows, dtype, [&](int64_t row, int64_t col) {
     return activated(activation, h.load_float(row, activation.gate_column(col)),
                      activation.gated ? h.load_float(row, activation.up_column(col, n)) : 0);
   });
+  expect_other_rows_unwritten(product.out);
 
-  const Matrix kept = std::exchange(product.out, blank(kRows, n, dtype));
-  product.preactivation = {};
-  compute(product);
-  EXPECT_TRUE(same_bits(kept, product.out, kRows));
+  const Matrix kept = std::exchange(product.out, blank(all_rows, n, dtype));
+  if (variant == Variant::kOwnPass) {
+    product.preactivation = blank(all_rows, width, dtype);
+    compute_in_two_passes(product, blank(all_rows, width, dtype));
+    EXPECT_TRUE(same_bits(h, product.preactivation, all_rows));
+  } else {
+    product.preactivation = {};
+    compute(product);
+  }
+  EXPECT_TRUE(same_bits(kept, product.out, all_rows));
 }
 
 TEST_P(Products, Activate) {
-  for (const Activation& activation : kActivations) check_activation(activation, false);
-  check_activation({}, true);
+  for (const Activation& activation : kActivations) check_activation(activation, Variant::kPlain);
+  check_activation({}, Variant::kPlain, true);
 }
 
-void Products::check_gradient(const Activation& activation) {
+TEST_P(Products, ActivateWithFactors) {
+  for (const int index : {0, 1, 3}) check_activation(kActivations[index], Variant::kFactors);
+  check_activation({}, Variant::kFactors, true);
+}
+
+TEST_P(Products, ActivateInItsOwnPass) {
+  for (const int index : {0, 1, 3}) check_activation(kActivations[index], Variant::kOwnPass);
+}
+
+void Products::check_gradient(const Activation& activation, Variant variant) {
   const int64_t width = activation.gated ? 2 * n : n;
-  const Matrix dots = blank(kRows, ceil_div<int64_t>(n, kDotColumns), DType::kFloat32);
+  const Matrix dots = blank(all_rows, ceil_div<int64_t>(n, kDotColumns), DType::kFloat32);
   const RowProduct product{.groups = groups,
-                           .x = random(kTokens, in, dtype),
+                           .x = random(tokens, in, dtype),
                            .gather = true,
                            .slots = slots,
                            .w = weights(in, n, dtype),
-                           .out = blank(kRows, n, dtype),
+                           .factors = variant == Variant::kFactors ? random_factors(1) : Matrix{},
+                           .out = blank(all_rows, n, dtype),
                            .epilogue = Epilogue::kActivateGrad,
                            .activation = activation,
-                           .preactivation = random(kRows, width, dtype),
-                           .grad_preactivation = blank(kRows, width, dtype),
+                           .preactivation = random(all_rows, width, dtype),
+                           .grad_preactivation = blank(all_rows, width, dtype),
                            .dots = dots.at<float>(0)};
-  compute(product);
+  variant == Variant::kOwnPass ? compute_in_two_passes(product, blank(all_rows, n, dtype)) : compute(product);
+  for (const Matrix& result : {product.out, product.grad_preactivation, dots})
+    expect_other_rows_unwritten(result);
   const auto grad = [&](int64_t row, int64_t col) {
-    return dot(product.x, slots.token(row), product.w[group_of(row)], col);
+    return factor(product, row, col, n) * dot(product.x, slots.token(row), product.w[group_of(row)], col);
   };
   const auto value = [&](int64_t row, int64_t col, double gate_step = 0, double up_step = 0) {
     const Matrix& h = product.preactivation;
     return activated(activation, h.load_float(row, activation.gate_column(col)) + gate_step,
                      activation.gated ? h.load_float(row, activation.up_column(col, n)) + up_step : 0);
   };
-  expect_close("out", product.out, kCoveredRows, dtype,
+  expect_close("out", product.out, covered_rows, dtype,
                [&](int64_t row, int64_t col) { return slots.weight(row) * value(row, col); });
-  expect_close("gradient", product.grad_preactivation, kCoveredRows, dtype, [&](int64_t row, int64_t pair) {
+  expect_close("gradient", product.grad_preactivation, covered_rows, dtype, [&](int64_t row, int64_t pair) {
     constexpr double kStep = 1e-8;
     const int64_t col = activation.interleaved ? pair / 2 : pair % n;
     const bool is_gate = pair == activation.gate_column(col);
@@ -268,63 +238,92 @@ void Products::check_gradient(const Activation& activation) {
     }
     return sum;
   };
-  expect_close("dots", dots, kCoveredRows, dtype, run_of_terms, std::sqrt(kDotColumns));
+  expect_close("dots", dots, covered_rows, dtype, run_of_terms, std::sqrt(kDotColumns));
 }
 
 TEST_P(Products, ActivateGrad) {
-  for (const Activation& activation : kActivations) check_gradient(activation);
+  for (const Activation& activation : kActivations) check_gradient(activation, Variant::kPlain);
+}
+
+TEST_P(Products, ActivateGradWithFactors) { check_gradient({}, Variant::kFactors); }
+
+TEST_P(Products, ActivateGradInItsOwnPass) {
+  for (const int index : {0, 1, 3}) check_gradient(kActivations[index], Variant::kOwnPass);
+}
+
+TEST_P(Products, OwnPassLeavesGapsBetweenGroups) {
+  RowProduct product{.groups = groups, .out = blank(all_rows, n, dtype), .epilogue = Epilogue::kActivate};
+  const Matrix sums = random(all_rows, 2 * n, dtype);
+  run_epilogue(queue, product, sums);
+  synchronize();
+  const Matrix want = std::exchange(product.out, blank(all_rows, n, dtype));
+  GroupSpan& largest = groups.spans[0];
+  largest.rows -= 9;
+  std::memset(want.advanced((largest.begin + largest.rows) * n).data, 0xFF, 9 * n * size_of(dtype));
+  run_epilogue(queue, product, sums);
+  synchronize();
+  EXPECT_TRUE(same_bits(want, product.out, all_rows));
 }
 
 TEST_P(Products, BatchInvariantRowsKeepTheirBits) {
   RowProduct product{.groups = table_of({200, 30, 0, 0, 0}),
-                     .x = random(kRows, 8 * in, dtype),
+                     .x = random(all_rows, 8 * in, dtype),
                      .w = weights(8 * in, 2 * n, dtype),
-                     .out = blank(kRows, n, dtype),
+                     .out = blank(all_rows, n, dtype),
                      .batch_invariant = true,
                      .epilogue = Epilogue::kActivate};
   compute(product);
   const Matrix in_batch = product.out;
   for (const int32_t rows : {1, 7, 40}) {
     product.groups = table_of({rows, 0, 0, 0, 0});
-    product.out = blank(kRows, n, dtype);
+    product.out = blank(all_rows, n, dtype);
     compute(product);
     EXPECT_TRUE(same_bits(in_batch, product.out, rows)) << rows;
   }
 }
 
-TEST_P(Products, GroupProductGathersAndAccumulates) {
+void Products::check_group_product(const Matrix& factors, bool gather, DType result) {
   GroupProduct product{.groups = groups,
-                       .x = random(kTokens, n, dtype),
-                       .gather = true,
+                       .x = random(gather ? tokens : all_rows, n, dtype),
+                       .gather = gather,
                        .slots = slots,
-                       .y = random(kRows, in, dtype),
-                       .out = weights(n, in, DType::kFloat32)};
-  for (const int times : {1, 2}) {
+                       .y = random(all_rows, in, dtype),
+                       .factors = factors,
+                       .out = weights(n, in, result)};
+  for (int times = 1; times <= (result == DType::kFloat32 ? 2 : 1); ++times) {
     product.accumulate = times == 2;
     compute(product);
-    for (int group = 0, begin = 0; group < kGroups; begin += kSizes[group++]) {
+    for (int group = 0, begin = 0; group < kGroups; begin += sizes[group++]) {
       const auto want = [&](int64_t i, int64_t j) {
         double sum = 0;
-        for (int row = begin; row < begin + kSizes[group]; ++row) {
-          sum += double{product.x.load_float(slots.token(row), i)} * product.y.load_float(row, j);
+        for (int row = begin; row < begin + sizes[group]; ++row) {
+          sum +=
+              double{product.x.load_float(gather ? slots.token(row) : row, i)} * product.y.load_float(row, j);
         }
-        return times * sum;
+        return times * sum * (factors && sizes[group] > 0 ? factors.load_float(group) : 1);
       };
-      expect_close("out", product.out[group], n, DType::kFloat32, want, std::sqrt(kSizes[group]));
+      expect_close("out", product.out[group], n, result, want, std::sqrt(sizes[group]));
     }
   }
 }
 
+TEST_P(Products, GroupProductGathersAndAccumulates) { check_group_product({}, true, DType::kFloat32); }
+
+TEST_P(Products, GroupProductWithFactors) {
+  check_group_product(random_factors(1), true, DType::kFloat32);
+  check_group_product(random_factors(1), false, dtype);
+}
+
 TEST_P(Products, GroupSumGathersAndWeights) {
   const GroupSum sum{.groups = groups,
-                     .y = random(kTokens, 3 * n, dtype),
+                     .y = random(tokens, 3 * n, dtype),
                      .gather = true,
                      .slots = slots,
                      .out = blank(kGroups, 3 * n, DType::kFloat32)};
   compute(sum);
   expect_close("out", sum.out, kGroups, DType::kFloat32, [&](int64_t group, int64_t col) {
     double total = 0;
-    for (int row = 0; row < kCoveredRows; ++row) {
+    for (int row = 0; row < covered_rows; ++row) {
       if (group_of(row) == group)
         total += double{slots.weight(row)} * sum.y.load_float(slots.token(row), col);
     }
@@ -332,15 +331,22 @@ TEST_P(Products, GroupSumGathersAndWeights) {
   });
 }
 
-std::string name_case(const testing::TestParamInfo<Products::ParamType>& info) {
-  const auto [backend, dtype, transposed, odd] = info.param;
-  return std::string(name_of(dtype)) + (transposed ? "_transposed" : "") + (odd ? "_odd" : "");
+std::string name_case(const testing::TestParamInfo<Case>& info) {
+  const auto [backend, dtype, transposed, shape] = info.param;
+  return std::string(name_of(dtype)) + (transposed ? "_transposed" : "") + suffix_of(shape);
 }
 
 auto cases(Backend backend) {
-  return testing::Combine(testing::Values(backend),
-                          testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16),
-                          testing::Bool(), testing::Bool());
+  std::vector<Case> all;
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    for (const bool transposed : {false, true}) {
+      for (const Shape shape : {Shape::kNarrow, Shape::kOdd})
+        all.emplace_back(backend, dtype, transposed, shape);
+    }
+  }
+  if (backend != Backend::kCpu) all.emplace_back(backend, DType::kBFloat16, true, Shape::kWide);
+  if (backend == Backend::kHopper) all.emplace_back(backend, DType::kBFloat16, false, Shape::kWide);
+  return testing::ValuesIn(all);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Products, cases(Backend::kCpu), name_case);

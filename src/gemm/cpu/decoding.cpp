@@ -52,8 +52,7 @@ Matrix decode_rows(const ScaledMatrix& source, Range rows, Range cols, Buffer& b
 
 Matrix decode(const ScaledMatrix& source, Range rows, Range cols, Buffer& buffer) {
   if (source.values.row_stride >= source.values.col_stride) return decode_rows(source, rows, cols, buffer);
-  const auto [first, second] = std::pair(cols, rows);
-  return decode_rows(source.transposed(), first, second, buffer).transposed();
+  return decode_rows(source.transposed(), cols, rows, buffer).transposed();
 }
 
 }  // namespace turnout::gemm::cpu

@@ -57,25 +57,41 @@ __device__ __forceinline__ void differentiate_strip(const RowProduct& product, c
   }
 }
 
+// Whether every row between the groups' first and last is in one of them. A whole warp calls this.
+__device__ __forceinline__ bool has_no_gaps(const GroupSpan* spans, const GroupSummary& summary) {
+  int32_t rows = 0;
+  for (int32_t i = threadIdx.x % kWarpSize; i < summary.occupied; i += kWarpSize) rows += spans[i].rows;
+  return __reduce_add_sync(~0U, rows) == summary.end - summary.begin;
+}
+
 template <typename T, Epilogue kEpilogue>
 __global__ void __launch_bounds__(kThreads<T, kEpilogue>, 1)
     finish_rows(const __grid_constant__ RowProduct product, const __grid_constant__ Matrix sums,
                 uint32_t row_strips) {
   ptx::await_previous_kernel();
-  const GroupSummary summary = *product.groups.summary;
+  const GroupSummary* summary = product.groups.summary;
+  // Groups without gaps are taken as one, so that no thread has to walk along them.
+  const bool as_one = has_no_gaps(product.groups.spans, *summary);
   const uint32_t step = gridDim.x * blockDim.x / kStripThreads;
-  // Counted from the start of `row`, so that it needs only 32 bits.
+  // The next strip of this half warp, counted from the start of `row`.
   uint32_t strip = (blockIdx.x * blockDim.x + threadIdx.x) / kStripThreads;
-  for (int64_t row = summary.begin;; strip += step) {
-    row += strip / row_strips;
-    strip %= row_strips;
-    if (row >= summary.end) return;
-    const uint32_t col = strip * kStripColumns + threadIdx.x % kStripThreads * kOctet;
-    if constexpr (kEpilogue == Epilogue::kActivate) {
-      activate_strip<T>(product, sums, row, col);
-    } else {
-      differentiate_strip<T>(product, sums, row, col);
+  for (int32_t left = as_one ? 1 : summary->occupied; left > 0; --left) {
+    const GroupSpan span =
+        as_one ? GroupSpan{0, summary->begin, summary->end - summary->begin} : product.groups.spans[left - 1];
+    const uint32_t end = span.begin + span.rows;
+    uint32_t row = span.begin;
+    for (;; strip += step) {
+      row += strip / row_strips;
+      strip %= row_strips;
+      if (row >= end) break;
+      const uint32_t col = strip * kStripColumns + threadIdx.x % kStripThreads * kOctet;
+      if constexpr (kEpilogue == Epilogue::kActivate) {
+        activate_strip<T>(product, sums, row, col);
+      } else {
+        differentiate_strip<T>(product, sums, row, col);
+      }
     }
+    strip += (row - end) * row_strips;
   }
 }
 
