@@ -41,8 +41,9 @@ DType read_dtype(DLDataType type, const char* name) {
     const auto dtype = static_cast<DType>(index);
     if (type.code == kTypes[index].code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
   }
-  fail(TURNOUT_INVALID_TYPE, name, " has an unsupported element type: DLPack code ", int{type.code}, ", ",
-       int{type.bits}, " bits, ", type.lanes, " lanes");
+  if (type.code == kDLComplex) fail(TURNOUT_INVALID_TYPE, name, " must be real, got complex", int{type.bits});
+  fail(TURNOUT_INVALID_TYPE, name, " must have a supported element type, got DLPack code ", int{type.code},
+       ", ", int{type.bits}, " bits, ", type.lanes, " lanes");
 }
 
 std::string format_shape(std::span<const int64_t> shape) {

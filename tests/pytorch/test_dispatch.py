@@ -2,27 +2,14 @@ import pytest
 import torch
 
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
+from tests.pytorch.rows_reference import reference_combine, reference_plan
 from turnout.torch import Plan, combine, dispatch, plan
-
-
-def reference_plan(ids, experts, offset=0):
-    local = ids.cpu().long().flatten() - offset
-    kept = (local >= 0) & (local < experts)
-    order = local.where(kept, experts).argsort(stable=True)
-    position = order.argsort().where(kept, -1).view(ids.shape)
-    return order.int(), position.int(), local[kept].bincount(minlength=experts).int()
 
 
 def assert_plan(got, ids, experts, offset=0):
     for tensor, want in zip(got, reference_plan(ids, experts, offset), strict=True):
         assert tensor.dtype == torch.int32
         assert torch.equal(tensor.cpu(), want)
-
-
-def reference_combine(rows, position, weights):
-    kept = position >= 0
-    terms = rows.double()[position.clamp(min=0)].where(kept[..., None], 0)
-    return (terms * weights.double().where(kept, 0)[..., None]).sum(-2)
 
 
 def random_plan(tokens, k, device):
@@ -250,6 +237,7 @@ def altered(**fields):
             ValueError,
             "inverse of position",
         ),
+        (lambda: combine(torch.ones(6, 8), IDS), TypeError, "combine: plan must be a Plan, got Tensor"),
         (lambda: combine(torch.ones(5, 8), altered()), ValueError, r"rows must have shape \[6, any\]"),
         (lambda: combine(torch.ones(6, 8).int(), altered()), TypeError, "rows must be float32"),
         (

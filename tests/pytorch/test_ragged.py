@@ -2,13 +2,9 @@ import pytest
 import torch
 
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
+from tests.pytorch.rows_reference import reference_gather_reduce
 from turnout import _C
 from turnout.torch import ragged_gather, ragged_gather_reduce
-
-
-def reference(x, indices, weights, valid, group_size):
-    terms = x[indices.where(valid, 0)].where(valid[:, None], 0) * weights.where(valid, 0)[:, None]
-    return terms.unflatten(0, (len(indices) // group_size, group_size)).sum(1)
 
 
 def check_with_gradients(function, rows, width, dtype, valid, group_size):
@@ -18,7 +14,8 @@ def check_with_gradients(function, rows, width, dtype, valid, group_size):
     indices = torch.randint(0, rows, valid.shape, device=device).where(valid, 2**40)
     weights = (torch.rand(valid.shape, device=device) + 0.5).where(valid, torch.nan).requires_grad_()
     exact = [tensor.detach().double().requires_grad_() for tensor in (x, weights)]
-    got, want = function(x, indices, weights), reference(exact[0], indices, exact[1], valid, group_size)
+    got = function(x, indices, weights)
+    want = reference_gather_reduce(exact[0], indices, exact[1], valid, group_size)
     assert got.dtype == dtype
     assert_close(got, want)
 

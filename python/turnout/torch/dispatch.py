@@ -112,6 +112,13 @@ _dispatch.register_autograd(_save_dispatch, _dispatch_gradient)
 _combine.register_autograd(_save_combine, _combine_gradient)
 
 
+def _check_plan(operation: str, plan: Plan) -> None:
+    for name in ("order", "position"):
+        if not hasattr(plan, name):
+            raise TypeError(f"{operation}: plan must be a Plan, got {type(plan).__name__}")
+        check_tensor(operation, f"plan.{name}", getattr(plan, name))
+
+
 def _by_token(operation: str, name: str, tensor: Tensor, tokens: torch.Size) -> Tensor:
     """`tensor` [*tokens, n] as [T, n]."""
     check_tensor(operation, name, tensor)
@@ -143,6 +150,7 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
 
     The copy is exact, for integers and float8 too, and differentiable for float32, bfloat16 and float16.
     """
+    _check_plan("dispatch", plan)
     tokens = plan.position.shape[:-1]
     position = _by_token("dispatch", "position", plan.position, tokens)
     return _dispatch(_by_token("dispatch", "x", x, tokens), plan.order, position)
@@ -155,6 +163,7 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     weights of dropped slots may hold anything: they add nothing and get a zero gradient.
     """
     check_tensor("combine", "rows", rows)
+    _check_plan("combine", plan)
     check_plan_rows(rows.shape, plan.order.numel())
     tokens = plan.position.shape[:-1]
     if weights is not None:
