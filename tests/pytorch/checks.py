@@ -8,11 +8,12 @@ FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float32: 4e-6, torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
 
 
-def assert_close(got, want, *, roundings=1, dtype=None):
+def assert_close(got, want, *, roundings=1, dtype=None, terms=0.0):
     """Each row and each column of `got` has a small error for its own size, so no bad tile can hide.
 
     `want` is a float64 reference, and `roundings` counts how often a value is rounded on its way to `got`.
-    A row or column that should be all zero must be exactly zero.
+    A row or column that should be all zero must be exactly zero. `terms` is the size of what was summed, for
+    a result so small that all of it may have cancelled.
     """
     assert got.shape == want.shape
     if got.numel() == 0:
@@ -21,7 +22,7 @@ def assert_close(got, want, *, roundings=1, dtype=None):
     want = torch.atleast_2d(want.detach().to(got.device, torch.float64))
     error = torch.atleast_2d(got.detach().double()) - want
     assert error.isfinite().all(), f"{(~error.isfinite()).sum()} values are not finite"
-    typical = (want.square().sum() / want.count_nonzero().clamp(min=1)).sqrt()
+    typical = (want.square().sum() / want.count_nonzero().clamp(min=1)).sqrt().clamp(min=terms)
     for axis in (-1, -2):
         size = want.norm(dim=axis)
         # A short line can cancel to nearly nothing, so one typical element is allowed for on top.

@@ -28,6 +28,12 @@ def gpu(request):
     yield from on_backend(request.param)
 
 
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cpu_or_gpu(request):
+    """For what is the same on both GPU backends: runs a test on the CPU and on the card's own."""
+    yield from on_backend(request.param)
+
+
 @pytest.fixture(autouse=True)
 def poisoned_memory():
     """Deterministic mode fills `torch.empty` with NaN or all ones, which poisons outputs and workspaces."""

@@ -1,8 +1,13 @@
 """The quantized formats in plain PyTorch, by table look-up, and comparisons of quantized tensors."""
 
+import dataclasses
+
 import torch
 import torch.nn.functional as F
 
+from turnout.torch import QuantizedCopy
+
+COPY_FIELDS = dataclasses.fields(QuantizedCopy)
 FLOAT32_MAX = torch.finfo(torch.float32).max
 # The magnitude of each code.
 GRIDS = {
@@ -141,11 +146,11 @@ def assert_equal(got, want, what=""):
 def buffers_of(quantized):
     copies = {"row": quantized.row, "col": quantized.col}
     return {
-        f"{side}_{name}": buffer
+        f"{side}_{field.name}": getattr(copy, field.name)
         for side, copy in copies.items()
         if copy is not None
-        for name, buffer in vars(copy).items()
-        if buffer is not None
+        for field in COPY_FIELDS
+        if getattr(copy, field.name) is not None
     }
 
 

@@ -1,0 +1,140 @@
+"""The table's entries for the matrix products and the expert MLP."""
+
+import torch
+
+from tests.pytorch import experts_reference
+from tests.pytorch.contract.problem import Operation
+from tests.pytorch.contract.values import (
+    coarse,
+    corrupt_sizes,
+    expert_ids,
+    group_sizes,
+    hide,
+    routing_weights,
+    scalar,
+    weight,
+)
+from tests.pytorch.experts_reference import ACTIVATIONS, GATED
+from turnout.torch import experts, grouped_gemm, grouped_mm
+
+TOO_MANY_GROUPS = ({"experts": 8193, "width": 8, "inner": 8}, "8192.* got 8193")
+
+
+def build_grouped(case):
+    """With outsiders, there is a group on each side of the local ones, and there are spare rows."""
+    others = int(case.outsiders)
+    sizes = group_sizes(case, case.experts + 2 * others, case.tokens - case.tokens // 8 * others)
+    rows = torch.arange(case.tokens)
+    local = (rows >= sizes[:others].sum()) & (rows < sizes[: others + case.experts].sum())
+    return {
+        "x": hide(coarse(case, case.tokens, case.width), local),
+        "w": weight(case, case.experts, case.width, case.inner),
+        "group_sizes": sizes,
+        "group_offset": scalar(case, "group_offset", others),
+        **({"bias": coarse(case, case.experts, case.inner)} if case.pick("bias", [True, False]) else {}),
+        "out_dtype": case.pick("out_dtype", [None, None, torch.float32]),
+        "grad_out": hide(coarse(case, case.tokens, case.inner), local),
+    }
+
+
+def grouped_reference(case, x, w, group_sizes, group_offset=0, bias=None, out_dtype=None):
+    begins = [0, *group_sizes.cumsum(0).tolist()][group_offset:]
+    out = x.new_zeros(len(x), w.shape[2])
+    for group in range(len(w)):
+        rows = slice(begins[group], begins[group + 1])
+        out[rows] = x[rows] @ w[group] + (0 if bias is None else bias[group])
+    return out
+
+
+def corrupt_grouped(arguments):
+    bad, clamped = corrupt_sizes(arguments["group_sizes"], len(arguments["x"]))
+    finite = {name: arguments[name].nan_to_num(0) for name in ("x", "grad_out")}
+    return finite | {"group_sizes": bad}, {"group_sizes": clamped}
+
+
+def build_grouped_mm(case):
+    ends = group_sizes(case, case.experts, case.tokens - case.tokens // 8 * case.outsiders).cumsum(0)
+    local = torch.arange(case.tokens) < ends[-1]
+    return {
+        "mat_a": hide(coarse(case, case.tokens, case.width), local),
+        "mat_b": weight(case, case.experts, case.width, case.inner),
+        "offs": ends.to(case.index_dtype),
+        "grad_out": hide(coarse(case, case.tokens, case.inner), local),
+    }
+
+
+def grouped_mm_reference(case, mat_a, mat_b, offs):
+    return grouped_reference(case, mat_a, mat_b, offs.diff(prepend=offs.new_zeros(1)))
+
+
+def corrupt_ends(arguments):
+    bad, clamped = arguments["offs"].clone(), arguments["offs"].clone()
+    bad[-1], clamped[-1] = torch.iinfo(bad.dtype).max, len(arguments["mat_a"])
+    finite = {name: arguments[name].nan_to_num(0) for name in ("mat_a", "grad_out")}
+    return finite | {"offs": bad}, {"offs": clamped}
+
+
+def build_experts(case):
+    activation = case.pick("activation", ACTIVATIONS)
+    gates = case.pick("gates", ["first", "interleaved", "pair"]) if activation in GATED else None
+    count, d, n = case.experts, case.width, case.inner
+    up = 2 * n if gates else n
+    offset = (2 + case.seed % 3) * case.outsiders
+    ids, kept = expert_ids(case, offset)
+    arguments = {
+        "x": hide(coarse(case, case.tokens, d), kept.any(1)),
+        "w_up": weight(case, count, d, n if gates == "pair" else up),
+        "w_down": weight(case, count, n, d),
+        **({"w_gate": weight(case, count, d, n)} if gates == "pair" else {}),
+        "ids": ids,
+        "weights": hide(routing_weights(case, *ids.shape), kept),
+        "expert_offset": scalar(case, "expert_offset", offset),
+        "activation": activation,
+        "interleaved": gates == "interleaved",
+        "weight_inputs": case.pick("weight_inputs", [False, False, True]),
+        "grad_out": hide(coarse(case, case.tokens, d), kept.any(1)),
+    }
+    if case.pick("bias", [True, False]):
+        arguments |= {"b_up": coarse(case, count, up), "b_down": coarse(case, count, d)}
+    return arguments
+
+
+def call_experts(w_up, w_gate=None, **arguments):
+    return experts(w_up=w_up if w_gate is None else (w_gate, w_up), **arguments)
+
+
+def experts_loop(case, w_up, w_gate=None, **arguments):
+    w_up = w_up if w_gate is None else (w_gate, w_up)
+    return experts_reference.reference(w_up=w_up, stored_as=case.dtype, **arguments)
+
+
+OPERATIONS = [
+    Operation(
+        "grouped_gemm",
+        build_grouped,
+        grouped_gemm,
+        grouped_reference,
+        is_product=True,
+        corrupt=corrupt_grouped,
+        past_limit=TOO_MANY_GROUPS,
+    ),
+    Operation(
+        "grouped_mm",
+        build_grouped_mm,
+        grouped_mm,
+        grouped_mm_reference,
+        is_product=True,
+        is_adapter=True,
+        corrupt=corrupt_ends,
+    ),
+    Operation(
+        "experts",
+        build_experts,
+        call_experts,
+        experts_loop,
+        roundings=4,  # A gradient is rounded as G, as dH, as a row of dX and as their sum.
+        is_product=True,
+        has_ids=True,
+        past_limit=TOO_MANY_GROUPS,
+    ),
+]
