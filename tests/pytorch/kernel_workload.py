@@ -1,0 +1,179 @@
+"""Small calls that together launch every kernel, in every variant that it chooses at run time.
+
+Each takes a device and checks its results. A change to how a kernel is chosen may need a new call here:
+test_kernel_coverage.py says which kernels none of them reaches.
+"""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import torch
+
+from tests.pytorch.checks import FLOAT_TYPES
+from tests.pytorch.contract.problem import Case, limited, place
+from tests.pytorch.contract.quant import SCHEMES
+from tests.pytorch.contract.table import OPERATIONS
+from tests.pytorch.quant_reference import assert_same, uneven
+from turnout.torch import quantize, ragged_gather, split_quantize
+
+HALVES = [torch.bfloat16, torch.float16]
+INDEX_TYPES = [torch.int32, torch.int64]
+
+
+def check(name, device, *, options=None, **shape):
+    OPERATIONS[name].check(Case(options=options or {}, **shape), device)
+
+
+def routers(device):
+    """Each size of the register kernel's tile with each of its paths, and then the general kernel."""
+    shapes = [(64, 4), (128, 8), (256, 8), (200, 17), (512, 10), (1000, 20), (40, 33), (1100, 3)]
+    for (experts, k), dtype in zip(shapes, itertools.cycle(FLOAT_TYPES)):
+        run = functools.partial(check, device=device, tokens=70, experts=experts, k=k, dtype=dtype)
+        run("route", options={"score": "softmax_topk", "bias": False})
+        run("route", options={"score": "sigmoid"})
+        run("route", options={"score": "softmax", "normalize": False}, tokens=5)
+        run("fused_compute_score_for_moe_aux_loss")
+        run("balance_loss", options={"total": False})
+    for name in (
+        "route",
+        "route-given",
+        "fused_topk_with_score_function",
+        "balance_loss",
+        "z_loss",
+        "update_bias",
+    ):
+        check(name, device, tokens=300, experts=61)
+    for dtype in FLOAT_TYPES:
+        check("fused_moe_aux_loss", device, dtype=dtype)
+
+
+def plans(device):
+    """In one block and in several."""
+    for index_dtype, layout, tokens in itertools.product(INDEX_TYPES, ["packed", "padded"], [37, 3000]):
+        check("plan", device, tokens=tokens, k=4, index_dtype=index_dtype, layouts=(layout,))
+
+
+def rows(device):
+    """By vectors and by elements, and for copies in words of each size."""
+    for dtype in FLOAT_TYPES:
+        for name, width in itertools.product(
+            ["dispatch", "combine", "ragged_gather", "ragged_gather_reduce"], [64, 43]
+        ):
+            check(name, device, width=width, dtype=dtype)
+        check("combine", device, tokens=8500, width=264, k=1, dtype=dtype)
+    for width in (64, 12, 6, 43):
+        check("ragged_gather", device, width=width, options={"weighted": False})
+    check("ragged_gather", device, tokens=3000, width=8, k=4)
+    x, indices = torch.randint(256, (9, 43), dtype=torch.uint8), torch.randint(9, (40,))
+    start, end = torch.tensor([3, 30]).to(device)
+    part = ragged_gather(x.to(device), indices.to(device), start, end, zero_fill=False)[3:30]
+    assert torch.equal(part.cpu(), x[indices[3:30]])
+
+
+def quantizers(device):
+    for scheme, dtype in itertools.product(SCHEMES, FLOAT_TYPES):
+        shape = {"tokens": 144, "width": 160} if dtype == torch.bfloat16 else {"tokens": 37, "width": 131}
+        check("quantize", device, dtype=dtype, options={"scheme": scheme}, **shape)
+    for scheme in SCHEMES:
+        check("split_quantize", device, tokens=300, width=160, options={"scheme": scheme})
+    for splits in (5, 300):
+        check("split_quantize", device, experts=splits, options={"sizes_on_device": False})
+
+    x = uneven(150, 160)
+    options = {"columnwise": True, "rht": True, "seed": 7}
+    for convert in (
+        lambda x: quantize(x, "nvfp4", **options).swizzle(),
+        lambda x: quantize(x.view(3, 50, 160), "nvfp4", batch_dim=0, **options),
+        lambda x: split_quantize(x, [20, 0, 101], "nvfp4", swizzle=True, **options).unswizzle(),
+    ):
+        got, want = convert(x.to(device)), convert(x)
+        assert_same(got, want)
+        torch.testing.assert_close(got.dequantize(columnwise=True).cpu(), want.dequantize(columnwise=True))
+
+
+def narrow_tiles(device):
+    """Every type, order of the weights and epilogue, aligned and not."""
+    for dtype, out_in, name in itertools.product(FLOAT_TYPES, [False, True], ["grouped_gemm", "experts"]):
+        check(name, device, dtype=dtype, width=72, inner=136, options={"out_in": out_in})
+    for dtype, name in itertools.product(FLOAT_TYPES, ["grouped_gemm", "experts"]):
+        check(name, device, dtype=dtype, width=43, inner=21, layouts=("shifted", "packed", "stepped"))
+
+
+def wide_tiles(device):
+    """Alone and in clusters, with rows that the loader gathers and with rows that are copied first."""
+    variants = [
+        {"gates": "first", "out_in": True},
+        {"gates": "pair", "bias": False},
+        {"gates": "interleaved", "activation": "swiglu_oai", "weight_inputs": True},
+        {"activation": "relu2", "out_in": True},
+    ]
+    for sms, dtype in zip((1, 4), HALVES, strict=True):
+        with limited(sms=sms):
+            run = functools.partial(check, device=device, dtype=dtype, experts=3, width=264)
+            for options in variants:
+                run("experts", tokens=300, k=2, inner=136, options=options)
+            run("experts", tokens=150, k=2, inner=904)
+            for options in ({}, {"out_in": True, "out_dtype": torch.float32}):
+                run("grouped_gemm", tokens=900, inner=520, options=options)
+
+
+def accumulated_gradients(device):
+    operation = OPERATIONS["grouped_gemm"]
+    for sms, out_in in ((None, False), (4, True)):
+        case = Case(tokens=300, width=136, inner=264, experts=3, options={"out_in": out_in})
+        arguments = operation.arguments(case)
+        want = operation.expected(case, arguments)["grad_w"] + arguments["w"]
+        given = place(arguments | {"main_grad": arguments["w"].float()}, device)
+        grad_out = given.pop("grad_out")
+        given["w"].requires_grad_()
+        with limited(sms=sms):
+            operation.call(**given).backward(grad_out)
+        operation.compare(case, {"main_grad": given["main_grad"]}, {"main_grad": want})
+
+
+def corrupt(operations, device, sm_limits):
+    """Bad sizes, ranges and indices on the device. Every case with outsiders has bad ids already."""
+    case = Case(tokens=400, width=136, inner=264, experts=3)
+    for operation, sms, index_dtype in itertools.product(operations, sm_limits, INDEX_TYPES):
+        with limited(sms=sms):
+            operation.check_corrupt(
+                replace(case, index_dtype=index_dtype), device, refused=device.type == "cpu"
+            )
+
+
+def corrupt_indices(device):
+    corrupt(
+        [operation for operation in OPERATIONS.values() if operation.corrupt and not operation.is_product],
+        device,
+        [None],
+    )
+
+
+def corrupt_groups(device):
+    corrupt(
+        [operation for operation in OPERATIONS.values() if operation.corrupt and operation.is_product],
+        device,
+        [None, 4],
+    )
+
+
+def corrupt_offsets(device):
+    """A group offset that leaves no local group, and a split that ends past its tensor. The CPU raises."""
+    operation = OPERATIONS["grouped_gemm"]
+    case = Case(index_dtype=torch.int64, outsiders=False)
+    arguments = operation.arguments(case)
+    splits = split_quantize(uneven(300, 64, device=device), [100, 200], "nvfp4", columnwise=True)
+    want = splits.dequantize(columnwise=True).cpu()
+    if device.type == "cpu":
+        return
+    for offset in (-(2**62), 2**62):
+        got = operation.run(place(arguments | {"group_offset": torch.tensor(offset)}, device))
+        assert not any(result.cpu().any() for result in got.values())
+    splits.offsets[0, 2] = 2**31 - 1
+    assert torch.equal(splits.dequantize(columnwise=True).cpu(), want)
+
+
+# Only products have other kernels on Hopper.
+PRODUCTS = [narrow_tiles, wide_tiles, accumulated_gradients, corrupt_groups, corrupt_offsets]
+OTHERS = [routers, plans, rows, quantizers, corrupt_indices]
