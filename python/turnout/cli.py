@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.metadata
+import os
 import platform
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +13,7 @@ from turnout import _C
 
 _PACKAGE = Path(_C.__file__).parent
 _OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "matplotlib")
+_SWITCHES = ("CUDA_VISIBLE_DEVICES", "TURNOUT_CHECK", "TURNOUT_PORTABLE")
 
 
 def _output_file(text: str) -> Path:
@@ -33,8 +36,20 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _driver_version() -> str:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()[
+            0
+        ]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return "unknown to nvidia-smi"
+
+
 def _info(arguments: argparse.Namespace) -> int:
-    print(_C.info().rstrip())
+    print(info := _C.info().rstrip())
+    if "cuda runtime" in info and "no driver" not in info:
+        print(f"driver: {_driver_version()}")
     print(f"python: {platform.python_version()} on {platform.platform()}")
     print(f"package: {_PACKAGE}")
     for package in _OPTIONAL_PACKAGES:
@@ -42,7 +57,23 @@ def _info(arguments: argparse.Namespace) -> int:
             print(f"{package}: {importlib.metadata.version(package)}")
         except importlib.metadata.PackageNotFoundError:
             print(f"{package}: not installed")
+    for name, value in sorted(os.environ.items()):
+        if name in _SWITCHES:
+            print(f"{name}={value}")
     return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from turnout.check.framework import UnavailableError
+    from turnout.check.runner import check
+
+    _info(arguments)
+    sys.stdout.flush()
+    try:
+        return check(arguments.device, arguments.framework)
+    except UnavailableError as error:
+        print(f"turnout check: {error}", file=sys.stderr)
+        return 2
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -105,6 +136,15 @@ def _parser() -> argparse.ArgumentParser:
 
     info = commands.add_parser("info", help="show the build, its backends and the devices")
     info.set_defaults(run=_info)
+
+    check = commands.add_parser("check", help="compare each operation on the GPU with the CPU backend")
+    check.add_argument(
+        "--framework", choices=["torch", "jax"], help="by default, the first that sees the GPU"
+    )
+    check.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda", help="cpu only tries the installation"
+    )
+    check.set_defaults(run=_check)
 
     bench = commands.add_parser("bench", help="time turnout beside the peers that are installed")
     bench.add_argument("suites", nargs="*", help="by default, all that this machine can run")

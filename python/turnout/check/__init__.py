@@ -1,0 +1,1 @@
+"""`turnout check`: each operation on the GPU against the CPU backend. Nothing here is public API."""
