@@ -89,6 +89,34 @@ TURNOUT_HOST_DEVICE float decode_e2m1(uint32_t code) {
   return to_float(Float16{static_cast<uint16_t>((code & 7U) << 9 | (code & 8U) << 12)}) * 0x1p14F;
 }
 
+// Of the two low bytes.
+template <typename Fp8>
+TURNOUT_HOST_DEVICE void decode_fp8_pair(uint32_t codes, float& low, float& high) {
+#if __CUDA_ARCH__ >= 890
+  const __half2_raw pair =
+      __nv_cvt_fp8x2_to_halfraw2(codes, std::is_same_v<Fp8, E4M3> ? __NV_E4M3 : __NV_E5M2);
+  low = to_float(Float16{pair.x});
+  high = to_float(Float16{pair.y});
+#else
+  low = decode_fp8<Fp8>(codes & 0xFFU);
+  high = decode_fp8<Fp8>((codes >> 8) & 0xFFU);
+#endif
+}
+
+// Of nibbles `index` < 4 and `index` + 4, which already lie as far apart as the halves of a pair.
+TURNOUT_HOST_DEVICE void decode_e2m1_pair(uint32_t codes, int index, float& low, float& high) {
+  const uint32_t on_top = codes << (12 - 4 * index);
+  const uint32_t pair = (on_top & 0x80008000U) | ((on_top >> 3) & 0x0E000E00U);
+#ifdef __CUDA_ARCH__
+  const float2 values = __half22float2(__hmul2(bit_cast<__half2_raw>(pair), __float2half2_rn(0x1p14F)));
+  low = values.x;
+  high = values.y;
+#else
+  low = to_float(Float16{static_cast<uint16_t>(pair)}) * 0x1p14F;
+  high = to_float(Float16{static_cast<uint16_t>(pair >> 16)}) * 0x1p14F;
+#endif
+}
+
 TURNOUT_HOST_DEVICE float decode_e8m0(uint32_t code) {
   return bit_cast<float>(code == 255 ? 0x7FFFFFFFU : max_of(code << 23, 0x400000U));
 }

@@ -1,4 +1,3 @@
-#include <cfloat>
 #include <span>
 #include <vector>
 
@@ -9,11 +8,6 @@
 
 namespace turnout::quant {
 namespace {
-
-template <typename Job>
-void run(const Queue& queue, const Job& job) {
-  queue.run([&] { run_on_cpu(job); }, [&] { run_on_gpu(queue.stream, job); });
-}
 
 // The arguments that say how many rows each split has.
 class SplitSizes {
@@ -83,16 +77,11 @@ Rounding read_rounding(Call& call, const turnout_quantize_args& args, const Form
           "a seed for stochastic rounding needs nvfp4 or mxfp4");
   require(args.stochastic != 0 || (args.seed == 0 && args.seed_tensor == nullptr),
           "seed and seed_tensor must be left out unless stochastic is set");
-  const Tensor seed = call.optional_input(args.seed_tensor, "seed");
-  seed.expect_dtype({DType::kInt64, DType::kInt32, DType::kUInt64, DType::kUInt32});
-  require(!seed || seed.numel() == 1, "seed must have one element, got shape ", seed);
-  // Block scaling takes the input type's largest value. No float16 is small enough to need it.
-  const bool by_input = format.blocking != Blocking::kPart && input == DType::kBFloat16;
   return {.rule = read_scale_rule(args, format),
           .pow2 = args.pow2 != 0,
           .stochastic = args.stochastic != 0,
-          .on_overflow = by_input ? to_float(BFloat16{0x7F7F}) : FLT_MAX,
-          .seed = {args.seed, seed.data(), seed.dtype()}};
+          .on_overflow = multiplier_on_overflow(format, input),
+          .seed = read_seed(call, args.seed, args.seed_tensor)};
 }
 
 void quantize(Call& call, const turnout_quantize_args& args) {

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "core/parallel.h"
-#include "quant/decoder.h"
 #include "quant/encoder.h"
+#include "quant/squares.h"
 
 namespace turnout::quant {
 namespace {
@@ -155,6 +155,12 @@ TURNOUT_CPU_CLONES void decode_tile(const DequantizeJob& job, const Tile& tile) 
   dequantize_rows<kFamily>(job, tile, 0, 1);
 }
 
+template <Family kFamily, Walk kWalk, typename T>
+TURNOUT_CPU_CLONES void decode_squares(const DequantizeJob& job, const Tile& tile) {
+  for (int index = 0; index < kSquaresPerTile; ++index)
+    Square<kFamily, kWalk, T>(tile, index).dequantize(job, tile.part);
+}
+
 }  // namespace
 
 void fill_offsets_on_cpu(std::span<const int64_t> sizes, const QuantizedTensor& out) {
@@ -184,9 +190,15 @@ void run_on_cpu(const QuantizeJob& job) {
 }
 
 void run_on_cpu(const DequantizeJob& job) {
-  for_each_tile(job.from, [&](int band, const Tile& tile) {
+  for_each_tile(job.from, [&, in_squares = can_take_squares(job)](int band, Tile tile) {
     clear_after_splits(job, band, tile.col, 0, 1);
+    tile.part = job.written(tile.part);
     if (tile.part.rows == 0) return;
+    if (in_squares) {
+      return dispatch_squares(job, [&]<Family kFamily, Walk kWalk, typename T>() {
+        decode_squares<kFamily, kWalk, T>(job, tile);
+      });
+    }
     dispatch_family(job.from.format.family, [&]<Family kFamily>() { decode_tile<kFamily>(job, tile); });
   });
 }

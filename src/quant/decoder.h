@@ -2,40 +2,85 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "quant/hadamard.h"
 #include "quant/jobs.h"
 
 namespace turnout::quant {
 
+// The values of codes, before any scale. The GPU converts two at a time, by way of float16.
+template <Family kFamily, typename Fp8, int kBytes, int kCount>
+TURNOUT_HOST_DEVICE void decode_codes(const Words<kBytes>& codes, float (&values)[kCount]) {
+  TURNOUT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (element_bits(kFamily) == 4) {
+      if (i % 8 < 4) decode_e2m1_pair(codes.words[i / 8], i % 8, values[i], values[i + 4]);
+    } else if (i % 2 == 0) {
+      decode_fp8_pair<Fp8>(codes.words[i / 4] >> (i % 4 * 8), values[i], values[i + 1]);
+    }
+  }
+}
+
 // `line` and `element` count from the part's corner, and `element` is a multiple of the count that is asked
 // for.
 template <Family kFamily>
 class Decoder {
  public:
-  TURNOUT_HOST_DEVICE Decoder(const QuantizedTensor& tensor, const Part& part, bool columnwise)
+  using StoredScale = std::conditional_t<kFamily == Family::kFp8, uint32_t, uint8_t>;
+
+  // `exact` leaves out the float32 scales.
+  TURNOUT_HOST_DEVICE Decoder(const QuantizedTensor& tensor, const Part& part, bool columnwise,
+                              bool exact = false)
       : format_(tensor.format),
         lines_are_rows_(!columnwise || tensor.format.transposes(true)),
+        exact_(exact),
         part_(part.index),
-        global_kind_(tensor.copy(columnwise).global_kind),
+        global_kind_(exact ? GlobalScale::kMultiplier : tensor.copy(columnwise).global_kind),
         global_(tensor.copy(columnwise).global),
         from_(tensor.part_copy(part, columnwise)) {}
 
+  TURNOUT_HOST_DEVICE const PartCopy& source() const { return from_; }
+
+  TURNOUT_HOST_DEVICE const StoredScale* stored_scale(int line, int element) const {
+    const auto* scales = reinterpret_cast<const StoredScale*>(from_.scales);
+    const int block = element / block_length(kFamily);
+    if (kFamily != Family::kFp8 || format_.blocking == Blocking::kLine)
+      return scales + from_.scale_index(line, block);
+    return format_.blocking == Blocking::kPart ? scales : scales + from_.scale_index(line / kTileSide, block);
+  }
+
+  // From one line's stored scale to the next one's, within an aligned run of 32 lines.
+  TURNOUT_HOST_DEVICE int64_t scale_step() const {
+    if (kFamily == Family::kFp8) return format_.blocking == Blocking::kLine ? from_.outer_stride : 0;
+    return from_.swizzled ? 16 : from_.outer_stride;
+  }
+
+  // NVFP4's number for the part, or for the line's run of it.
+  TURNOUT_HOST_DEVICE float global(int line) const {
+    if (kFamily != Family::kNvFp4 || exact_) return 1;
+    const int runs = static_cast<int>(global_.cols);
+    return *global_.at<float>(part_, runs == 1 ? 0 : line / (from_.grid.outer / runs));
+  }
+
+  // The function from a stored scale to the scale, unless NVFP4's global one is a divisor.
+  TURNOUT_HOST_DEVICE auto multiplying_rule(int line) const {
+    const float range = global_kind_ == GlobalScale::kAmax ? 1 / kNvFp4Range : 1;
+    return [exact = exact_, number = global(line), range](uint32_t stored) {
+      if (kFamily == Family::kFp8) return exact ? 1.0F : bit_cast<float>(stored);
+      return kFamily == Family::kNvFp4 ? (decode_fp8<E4M3>(stored) * number) * range : decode_e8m0(stored);
+    };
+  }
+
+  TURNOUT_HOST_DEVICE float scale_from(uint32_t stored, int line) const {
+    if (kFamily == Family::kNvFp4 && global_kind_ == GlobalScale::kDivisor)
+      return decode_fp8<E4M3>(stored) / global(line);
+    return multiplying_rule(line)(stored);
+  }
+
   // What the value of a code is multiplied by.
   TURNOUT_HOST_DEVICE float scale(int line, int element) const {
-    const int block = element / block_length(kFamily);
-    if constexpr (kFamily == Family::kFp8) {
-      if (format_.blocking == Blocking::kPart) return from_.float_scale(0, 0);
-      return from_.float_scale(format_.blocking == Blocking::kLine ? line : line / kTileSide, block);
-    } else if constexpr (kFamily == Family::kNvFp4) {
-      const float scale = decode_fp8<E4M3>(from_.scales[from_.scale_index(line, block)]);
-      const int runs = static_cast<int>(global_.cols);
-      const float global = *global_.at<float>(part_, runs == 1 ? 0 : line / (from_.grid.outer / runs));
-      if (global_kind_ == GlobalScale::kAmax) return (scale * global) * (1 / kNvFp4Range);
-      return global_kind_ == GlobalScale::kMultiplier ? scale * global : scale / global;
-    } else {
-      return decode_e8m0(from_.scales[from_.scale_index(line, block)]);
-    }
+    return scale_from(load_aligned<StoredScale>(stored_scale(line, element)), line);
   }
 
   template <int kCount>
@@ -52,27 +97,35 @@ class Decoder {
   template <int kCount>
   TURNOUT_HOST_DEVICE void decode(int line, int element, float (&values)[kCount]) const {
     const auto stored = codes<kCount>(line, element);
-    const auto decode_all = [&, factor = scale(line, element)](auto value_of) {
-      TURNOUT_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] = rounded_product(value_of(i), factor);
-    };
-    if constexpr (element_bits(kFamily) == 4) {
-      decode_all([&](int i) { return decode_e2m1(stored.words[i / 8] >> (i % 8 * 4)); });
-    } else if (format_.e5m2) {
-      decode_all([&](int i) { return decode_fp8<E5M2>(stored.byte(i)); });
+    const float factor = scale(line, element);
+    if (element_bits(kFamily) == 8 && format_.e5m2) {
+      decode_codes<kFamily, E5M2>(stored, values);
     } else {
-      decode_all([&](int i) { return decode_fp8<E4M3>(stored.byte(i)); });
+      decode_codes<kFamily, E4M3>(stored, values);
     }
+    TURNOUT_UNROLL
+    for (float& value : values) value = rounded_product(value, factor);
   }
 
  private:
   Format format_;
   bool lines_are_rows_;
+  bool exact_;
   int part_;
   GlobalScale global_kind_;
   Matrix global_;
   PartCopy from_;
 };
+
+// The float32 scale of an element: the one that an exact Decoder leaves out.
+TURNOUT_HOST_DEVICE float float_scale(const QuantizedTensor& tensor, const Part& part, bool columnwise,
+                                      int line, int element) {
+  constexpr uint32_t kOneInE4M3 = 0x38;
+  if (tensor.format.has_float_scales())
+    return Decoder<Family::kFp8>(tensor, part, columnwise).scale(line, element);
+  if (tensor.format.family != Family::kNvFp4) return 1;
+  return Decoder<Family::kNvFp4>(tensor, part, columnwise).scale_from(kOneInE4M3, line);
+}
 
 // Stores the first `count` values, `stride` apart.
 template <typename T, int kCount>
@@ -111,7 +164,7 @@ template <Family kFamily>
 TURNOUT_HOST_DEVICE void dequantize_rows(const DequantizeJob& job, const Tile& tile, int first, int step) {
   constexpr int kCount = 8;  // one 16-byte store of a 16-bit type, so that a warp writes whole sectors
   constexpr int kItemsPerRow = kTileSide / kCount;
-  const Decoder<kFamily> decoder(job.from, tile.part, false);
+  const Decoder<kFamily> decoder(job.from, tile.part, false, job.is_exact(tile.part));
   const Matrix out = QuantizedTensor::values_of(job.out, tile.part);
   for (uint32_t item = first; item < tile.rows() * uint32_t{kItemsPerRow}; item += step) {
     const int row = tile.row + static_cast<int>(item / kItemsPerRow);
@@ -125,7 +178,7 @@ TURNOUT_HOST_DEVICE void dequantize_rows(const DequantizeJob& job, const Tile& t
 
 template <Family kFamily>
 TURNOUT_HOST_DEVICE void dequantize_columns(const DequantizeJob& job, const Tile& tile, int first, int step) {
-  const Decoder<kFamily> decoder(job.from, tile.part, true);
+  const Decoder<kFamily> decoder(job.from, tile.part, true, job.is_exact(tile.part));
   Matrix out = QuantizedTensor::values_of(job.out, tile.part).transposed();
   out.cols = tile.part.rows;
   for (int item = first; item < pieces(tile.rows(), kRunLength) * kTileSide; item += step) {
@@ -134,7 +187,7 @@ TURNOUT_HOST_DEVICE void dequantize_columns(const DequantizeJob& job, const Tile
     if (col >= job.from.cols) continue;
     Run run;
     decoder.decode(col, row, run.values);
-    if (kFamily == Family::kNvFp4 && job.from.hadamard) inverse_hadamard_transform(run);
+    if (kFamily == Family::kNvFp4 && job.from.hadamard && !job.as_stored) inverse_hadamard_transform(run);
     store_values(out, col, row, run.values);
   }
 }
@@ -142,7 +195,7 @@ TURNOUT_HOST_DEVICE void dequantize_columns(const DequantizeJob& job, const Tile
 // Zeroes the output's rows after the last split, as far as they lie in its 128 rows number `band`.
 TURNOUT_HOST_DEVICE void clear_after_splits(const DequantizeJob& job, int band, int col, int first,
                                             int step) {
-  if (!job.from.is_split) return;
+  if (!job.from.is_split || !job.zero_fill) return;
   const int begin = max_of(band * kTileSide, job.from.rows_in_splits());
   const int rows = clamp(min_of((band + 1) * kTileSide, job.from.rows) - begin, 0, int{kTileSide});
   for (int item = first; item < rows * kTileSide; item += step) {

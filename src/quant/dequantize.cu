@@ -2,12 +2,12 @@
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "quant/decoder.h"
+#include "quant/squares.h"
 
 namespace turnout::quant {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kSquaresPerTile;
 
 __device__ __forceinline__ int own_band(const QuantizedTensor& tensor) {
   return blockIdx.x / tensor.tiles_per_band();
@@ -27,12 +27,28 @@ __device__ __forceinline__ void prefetch_row_codes(const QuantizedTensor& tensor
     ptx::prefetch_l2(from.codes + (tile.row + row) * from.pitch + byte);
 }
 
+__device__ __forceinline__ Tile begin_tile(const DequantizeJob& job) {
+  Tile tile = own_tile(job.from);
+  clear_after_splits(job, own_band(job.from), tile.col, threadIdx.x, kThreads);
+  tile.part = job.written(tile.part);
+  return tile;
+}
+
+template <Family kFamily, Walk kWalk, typename T>
+__global__ void __launch_bounds__(kThreads, 4) dequantize_squares(DequantizeJob job) {
+  job.from.format.family = kFamily;
+  job.out.first.dtype = kFloatType<T>;
+  job.as_stored = kWalk == Walk::kTransposed;
+  ptx::await_previous_kernel();
+  const Tile tile = begin_tile(job);
+  Square<kFamily, kWalk, T>(tile, threadIdx.x).dequantize(job, tile.part);
+}
+
 template <Family kFamily>
 __global__ void __launch_bounds__(kThreads, 4) dequantize_tiles(DequantizeJob job) {
   job.from.format.family = kFamily;  // now a constant, which folds the layout's branches
   ptx::await_previous_kernel();
-  const Tile tile = own_tile(job.from);
-  clear_after_splits(job, own_band(job.from), tile.col, threadIdx.x, kThreads);
+  const Tile tile = begin_tile(job);
   if (tile.part.rows == 0) return;
   if (job.columnwise) return dequantize_columns<kFamily>(job, tile, threadIdx.x, kThreads);
   prefetch_row_codes(job.from, tile);
@@ -48,9 +64,14 @@ __global__ void __launch_bounds__(kTileSide) convert_tiles(const __grid_constant
 }  // namespace
 
 void run_on_gpu(void* stream, const DequantizeJob& job) {
-  dispatch_family(job.from.format.family, [&]<Family kFamily>() {
-    cuda::launch(dequantize_tiles<kFamily>, {.blocks = job.from.tiles(), .threads = kThreads}, stream, job);
-  });
+  const cuda::LaunchShape shape{.blocks = job.from.tiles(), .threads = kThreads};
+  if (can_take_squares(job)) {
+    return dispatch_squares(job, [&]<Family kFamily, Walk kWalk, typename T>() {
+      cuda::launch(dequantize_squares<kFamily, kWalk, T>, shape, stream, job);
+    });
+  }
+  dispatch_family(job.from.format.family,
+                  [&]<Family kFamily>() { cuda::launch(dequantize_tiles<kFamily>, shape, stream, job); });
 }
 
 void run_on_gpu(void* stream, const ConvertJob& job) {

@@ -8,8 +8,6 @@
 namespace turnout::quant {
 namespace {
 
-constexpr int64_t kMaxLength = int64_t{1} << 30;
-
 struct FormatEntry {
   const char* name;
   Family family;
@@ -52,6 +50,13 @@ int read_length(int64_t length, const char* name) {
 }
 
 }  // namespace
+
+Seed read_seed(Call& call, uint64_t host, const DLTensor* device) {
+  const Tensor seed = call.optional_input(device, "seed");
+  seed.expect_dtype({DType::kInt64, DType::kInt32, DType::kUInt64, DType::kUInt32});
+  require(!seed || seed.numel() == 1, "seed must have one element, got shape ", seed);
+  return {host, seed.data(), seed.dtype()};
+}
 
 Descriptor::Descriptor(Call& call, const turnout_quantized* given, const char* name, Access access)
     : access_(access) {

@@ -4,9 +4,14 @@
 
 #include "core/call.h"
 #include "quant/layout.h"
+#include "quant/random.h"
 #include "turnout/quant.h"
 
 namespace turnout::quant {
+
+inline constexpr int64_t kMaxLength = int64_t{1} << 30;
+
+Seed read_seed(Call& call, uint64_t host, const DLTensor* device);
 
 enum class Access : uint8_t { kRead, kWrite };
 
@@ -15,6 +20,7 @@ class Descriptor {
   Descriptor(Call& call, const turnout_quantized* given, const char* name, Access access);
 
   const QuantizedTensor& tensor() const { return tensor_; }
+  turnout_arrangement arrangement() const { return fields_.arrangement; }
   bool transposed() const { return fields_.transposed != 0; }
 
   // Checks that `values` has the shape that the tensor stands for, and views its parts as they are stored.

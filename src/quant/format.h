@@ -38,6 +38,7 @@ struct Format {
   Blocking blocking = Blocking::kLine;
   bool e5m2 = false;
 
+  bool operator==(const Format&) const = default;
   TURNOUT_HOST_DEVICE bool has_float_scales() const { return family == Family::kFp8; }
   TURNOUT_HOST_DEVICE int scale_bytes() const { return has_float_scales() ? 4 : 1; }
   TURNOUT_HOST_DEVICE bool scales_whole_parts() const {

@@ -1,9 +1,11 @@
 // The checked work that api.cpp hands to a backend.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <span>
 
+#include "core/queue.h"
 #include "quant/layout.h"
 #include "quant/random.h"
 #include "quant/scaling.h"
@@ -22,6 +24,12 @@ struct Rounding {
   Seed seed;
 };
 
+// Block scaling takes the input type's largest value. No float16 is small enough to need it.
+inline float multiplier_on_overflow(const Format& format, DType input) {
+  return format.blocking != Blocking::kPart && input == DType::kBFloat16 ? to_float(BFloat16{0x7F7F})
+                                                                         : FLT_MAX;
+}
+
 // Where the format needs a part's amax, each copy's `global` is contiguous room for it.
 struct QuantizeJob {
   MatrixStack x;
@@ -34,6 +42,27 @@ struct DequantizeJob {
   QuantizedTensor from;
   bool columnwise = false;
   MatrixStack out;
+
+  // The rest is for products.
+  bool zero_fill = true;                  // of the rows after the last split
+  const int32_t* wanted_parts = nullptr;  // optional [parts]: where it is 0, nothing is written
+  // Leaves out the float32 scales, so that bfloat16 holds the values exactly.
+  bool exact = false;
+  const int32_t* exact_parts = nullptr;  // optional [parts]: where it is 0, they are applied after all
+  // For the column-wise copy of NVFP4 splits, to bfloat16: keeps the Hadamard transform, and with it each
+  // split's padding to whole runs. Band i goes to the rows of `out` from 128 i on.
+  bool as_stored = false;
+
+  TURNOUT_HOST_DEVICE bool is_exact(const Part& part) const {
+    return exact && (exact_parts == nullptr || exact_parts[part.index] != 0);
+  }
+
+  // A part as `out` holds it.
+  TURNOUT_HOST_DEVICE Part written(const Part& part) const {
+    if (part.rows == 0 || (wanted_parts != nullptr && wanted_parts[part.index] == 0)) return {};
+    if (!as_stored) return part;
+    return {part.index, part.first_band * kTileSide, padded(part.rows, kRunLength), part.first_band};
+  }
 };
 
 // `to` has one copy, with scales and no codes.
@@ -54,6 +83,12 @@ void run_on_cpu(const ConvertJob& job);
 void run_on_gpu(void* stream, const QuantizeJob& job);
 void run_on_gpu(void* stream, const DequantizeJob& job);
 void run_on_gpu(void* stream, const ConvertJob& job);
+
+template <typename Job>
+  requires requires(const Job& job) { run_on_cpu(job); }
+void run(const Queue& queue, const Job& job) {
+  queue.run([&] { run_on_cpu(job); }, [&] { run_on_gpu(queue.stream, job); });
+}
 
 // Writes what no tile will: each part's starting amax, the gaps of splits and, if given, `part_of_band`.
 void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band);

@@ -71,6 +71,9 @@ struct QuantizedTensor {
   bool swizzled = false;
   bool hadamard = false;
   bool is_split = false;
+  // Splits that only a product reads. Nothing is written outside them, and transposed FP8 codes are one
+  // [cols, 128 * bands] array.
+  bool is_scratch = false;
   int parts = 1;
   int rows = 0;  // of a batch, or of all splits and what follows them
   int cols = 0;
@@ -80,6 +83,11 @@ struct QuantizedTensor {
   Copy col;
 
   TURNOUT_HOST_DEVICE const Copy& copy(bool columnwise) const { return columnwise ? col : row; }
+  MatrixStack fp8_codes(bool columnwise) const {
+    MatrixStack codes = copy(columnwise).codes;
+    codes.first.dtype = format.e5m2 ? DType::kFloat8E5M2 : DType::kFloat8E4M3;
+    return codes;
+  }
   TURNOUT_HOST_DEVICE int tiles_per_band() const { return pieces(cols, kTileSide); }
   TURNOUT_HOST_DEVICE int64_t tiles() const { return int64_t{bands} * tiles_per_band(); }
   TURNOUT_HOST_DEVICE int32_t* first_slots() const { return offsets + parts + 1; }
@@ -94,21 +102,36 @@ struct QuantizedTensor {
   // Whatever `offsets` holds, the part lies within the buffers.
   TURNOUT_HOST_DEVICE Part part_of(int band) const {
     if (!is_split) return batch_of(band);
-    int index = 0;  // of the first split that ends after this band
+    const Part part = split(first_to_end_after(first_slots(), band));
+    return band >= part.first_band && band < part.first_band + pieces(part.rows, kTileSide) ? part : Part{};
+  }
+
+  TURNOUT_HOST_DEVICE Part split_with_row(int index) const {
+    const Part part = split(first_to_end_after(offsets, index));
+    return index >= part.first_row && index < part.first_row + part.rows ? part : Part{};
+  }
+
+  TURNOUT_HOST_DEVICE Part split(int index) const {
+    if (index == parts) return {};
+    const int first_row = clamp(offsets[index], 0, rows);
+    const int length = clamp(offsets[index + 1], first_row, rows) - first_row;
+    const int first_band = clamp(first_slots()[index], 0, bands);
+    return first_band + pieces(length, kTileSide) <= bands ? Part{index, first_row, length, first_band}
+                                                           : Part{};
+  }
+
+  // The index of a split, or `parts`.
+  TURNOUT_HOST_DEVICE int first_to_end_after(const int32_t* bounds, int place) const {
+    int index = 0;
     for (int end = parts; index < end;) {
       const int middle = (index + end) / 2;
-      if (first_slots()[middle + 1] > band) {
+      if (bounds[middle + 1] > place) {
         end = middle;
       } else {
         index = middle + 1;
       }
     }
-    if (index == parts) return {};
-    const int first_row = clamp(offsets[index], 0, rows);
-    const int length = clamp(offsets[index + 1], first_row, rows) - first_row;
-    const int first_band = clamp(first_slots()[index], 0, band);
-    const int end_band = first_band + pieces(length, kTileSide);
-    return band < end_band && end_band <= bands ? Part{index, first_row, length, first_band} : Part{};
+    return index;
   }
 
   TURNOUT_HOST_DEVICE static Tile tile_of(const Part& part, int band, int tile_in_band) {
@@ -136,7 +159,7 @@ struct QuantizedTensor {
       to.code_rows = cols;
       to.code_bytes = format.code_bytes(transposed_length(part.rows));
       to.codes += step * from.codes.stride;
-      if (is_split) to.pitch = to.code_bytes;
+      if (is_split && !(is_scratch && format.has_float_scales())) to.pitch = to.code_bytes;
     } else {
       to.code_rows = part.rows;
       to.code_bytes = format.code_bytes(cols);
@@ -162,7 +185,7 @@ template <typename Clear>
 TURNOUT_HOST_DEVICE void for_each_gap(const QuantizedTensor& tensor, const Part& part, int band,
                                       bool columnwise, Clear&& clear) {
   const Copy& copy = tensor.copy(columnwise);
-  if (!copy.present) return;
+  if (!copy.present || tensor.is_scratch) return;
   if (!tensor.format.scales_whole_parts()) {
     const int64_t slot_bytes = copy.scales.stride * tensor.format.scale_bytes();
     const int64_t used = scale_grid(tensor.format, columnwise, part.rows, tensor.cols).size();

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
   float row_amax = 0;
   shared.tile.for_each_row_run([&](const Run& run, int, int) { row_amax = fmaxf(row_amax, amax_of(run)); });
   float col_amax = row_amax;
-  if (std::is_same_v<T, BFloat16> && job.out.hadamard) {
+  if (job.out.hadamard) {
     col_amax = 0;
     shared.tile.for_each_column_run([&](Run& run, int, int) {
       hadamard_transform(run);
@@ -122,7 +122,7 @@ __device__ __forceinline__ BlockScale block_scale(const Encoder<kFamily>& encode
 template <Family kFamily, bool kColumnwise, typename T>
 __device__ __forceinline__ void encode_lines(const QuantizeJob& job, const Tile& tile, Shared<T>& shared) {
   constexpr bool kHasSquares = kFamily == Family::kNvFp4 || kFamily == Family::kFp8;
-  constexpr bool kMayTransform = kColumnwise && kFamily == Family::kNvFp4 && std::is_same_v<T, BFloat16>;
+  constexpr bool kMayTransform = kColumnwise && kFamily == Family::kNvFp4;
   constexpr int kRunsPerBlock = block_length(kFamily) / kRunLength;
   const Encoder<kFamily> encoder(job, tile, kColumnwise);
   const auto writer = encoder.writer(threadIdx.x % kRunsPerTile);
