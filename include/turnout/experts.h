@@ -83,8 +83,8 @@ typedef struct turnout_experts_args {
   const turnout_quantized* quantized_w_up;
   const turnout_quantized* quantized_w_gate;
   const turnout_quantized* quantized_w_down;
-  /* Quantizes the operands of every product, so no weight may be quantized already. NVFP4 and FP8 have scales
-   * that span tokens, and cannot be batch-invariant. */
+  /* Quantizes the other operands of every product. NVFP4 and FP8 have scales that span tokens, and cannot be
+   * batch-invariant. */
   turnout_recipe recipe;
   /* TURNOUT_RECIPE_NVFP4 rounds grad_out by this seed, and grad_preactivation by the next. */
   uint64_t seed;

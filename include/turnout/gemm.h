@@ -30,9 +30,10 @@ typedef struct turnout_grouped_gemm_args {
    * may be rounded to bfloat16. */
   const turnout_quantized* quantized_x;
   /* In place of w: G batches of [out, in], with `transposed` set, so that blocks run along `in`. Under
-   * `input_gradient` it is the same tensor without `transposed`. */
+   * `input_gradient` it is the same tensor without `transposed`, and a recipe then prefers its column-wise
+   * copy. */
   const turnout_quantized* quantized_w;
-  turnout_recipe recipe;       /* quantizes x and w, neither of which may be quantized already */
+  turnout_recipe recipe;       /* quantizes those of x and w that are not quantized yet */
   int32_t input_gradient;      /* nonzero: x is a gradient, which a recipe quantizes as one */
   uint64_t seed;               /* for the gradients of TURNOUT_RECIPE_NVFP4 */
   const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */

@@ -64,6 +64,11 @@ struct Matrix {
     return part;
   }
 
+  // Of an optional matrix too.
+  TURNOUT_HOST_DEVICE Matrix row_range(int64_t first, int64_t count) const {
+    return data != nullptr ? transposed().columns(first, count).transposed() : *this;
+  }
+
   // Whether every row is contiguous and starts on a multiple of `bytes`.
   TURNOUT_HOST_DEVICE bool rows_aligned(int bytes = 16) const {
     return col_stride == 1 && reinterpret_cast<uintptr_t>(data) % bytes == 0 &&

@@ -17,11 +17,18 @@ bool is_switched_on(const char* variable) {
   return value != nullptr && *value != '\0' && std::string_view(value) != "0";
 }
 
+int64_t positive_number(const char* variable, int64_t otherwise) {
+  const char* value = std::getenv(variable);
+  const int64_t number = value != nullptr ? std::strtoll(value, nullptr, 10) : 0;
+  return number > 0 ? number : otherwise;
+}
+
 }  // namespace
 
 Settings& settings() {
   static Settings instance{.force_portable = is_switched_on("TURNOUT_PORTABLE"),
-                           .check_values = is_switched_on("TURNOUT_CHECK")};
+                           .check_values = is_switched_on("TURNOUT_CHECK"),
+                           .widened_bytes = positive_number("TURNOUT_WIDENED_BYTES", int64_t{512} << 20)};
   return instance;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 namespace turnout {
 
@@ -10,6 +11,7 @@ struct Settings {
   std::atomic<int> num_threads{0};
   std::atomic<bool> force_portable{false};
   bool check_values = false;
+  int64_t widened_bytes = 0;  // the most scratch for widened weights, unless one group's need more
 };
 
 Settings& settings();

@@ -1,5 +1,6 @@
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include "dispatch/arguments.h"
 #include "experts/layer.h"
@@ -48,10 +49,35 @@ gemm::Activation read_activation(const Args& args) {
   activation.interleaved = args.interleaved != 0;
   require(activation.gated || !activation.interleaved, "interleaved applies only to gated activations, got ",
           name);
-  require(activation.gated || args.w_gate == nullptr, "w_gate applies only to gated activations, got ", name);
-  require(!activation.interleaved || args.w_gate == nullptr,
-          "interleaved needs gate and up in one weight, got a pair");
+  const bool paired = args.w_gate != nullptr || args.quantized_w_gate != nullptr;
+  require(activation.gated || !paired, "w_gate applies only to gated activations, got ", name);
+  require(!activation.interleaved || !paired, "interleaved needs gate and up in one weight, got a pair");
   return activation;
+}
+
+void read_weights(Call& call, const Args& args, Layer& layer) {
+  const Tensor& x = layer.x;
+  const int64_t d = layer.hidden_size();
+  layer.w_down =
+      gemm::read_weight(call, {args.w_down, args.quantized_w_down, "w_down", "quantized_w_down"}, x.dtype());
+  const Tensor& down = layer.w_down.tensor.expect_shape({kAnyLength, kAnyLength, d}).expect_dtype_of(x);
+  const int64_t experts = down.size(0);
+  require(experts <= gemm::kMaxGroups, "w_down must have at most ", gemm::kMaxGroups, " experts, got ",
+          experts);
+  require(layer.expert_width() < (1 << 30), "w_down must have fewer than 2^30 rows, got ", down);
+
+  const gemm::OperandFields gate{args.w_gate, args.quantized_w_gate, "w_gate", "quantized_w_gate"};
+  layer.w_up = gemm::read_weight(call, {args.w_up, args.quantized_w_up, "w_up", "quantized_w_up"}, x.dtype());
+  layer.w_up.tensor.expect_dtype_of(x).expect_shape(
+      {experts, d, gate ? layer.expert_width() : layer.preactivation_width()});
+  if (!gate) return;
+  layer.w_gate = gemm::read_weight(call, gate, x.dtype());
+  layer.w_gate.tensor.expect_shape_of(layer.w_up.tensor).expect_dtype_of(x);
+  const auto format_of = [](const gemm::Operand& w) {
+    return w.quantized ? std::optional(w.quantized->format) : std::nullopt;
+  };
+  require(format_of(layer.w_gate) == format_of(layer.w_up),
+          "w_gate and w_up must be quantized to one format and block, or both not at all, got two kinds");
 }
 
 Layer read_layer(Call& call, const Args& args) {
@@ -64,17 +90,15 @@ Layer read_layer(Call& call, const Args& args) {
   layer.weights = call.input(args.weights, "weights").expect_shape_of(layer.ids).expect_any_float();
   layer.expert_offset = call.scalar(args.expert_offset, args.expert_offset_tensor, "expert_offset");
 
+  layer.recipe = gemm::read_recipe(call, args.recipe, args.seed, args.seed_tensor);
+  require(!layer.batch_invariant || !layer.recipe.scales_span_rows(),
+          "batch_invariant needs a recipe whose scales do not span tokens, got ",
+          layer.recipe.kind == TURNOUT_RECIPE_FP8 ? "fp8" : "nvfp4");
+  read_weights(call, args, layer);
+
+  const int64_t experts = layer.num_experts();
   const int64_t d = layer.hidden_size();
-  layer.w_down =
-      call.input(args.w_down, "w_down").expect_shape({kAnyLength, kAnyLength, d}).expect_dtype_of(x);
-  const int64_t experts = layer.w_down.size(0);
-  require(experts <= gemm::kMaxGroups, "w_down must have at most ", gemm::kMaxGroups, " experts, got ",
-          experts);
-  require(layer.expert_width() < (1 << 30), "w_down must have fewer than 2^30 rows, got ", layer.w_down);
   const int64_t h = layer.preactivation_width();
-  layer.w_up = call.input(args.w_up, "w_up").expect_dtype_of(x);
-  layer.w_up.expect_shape({experts, d, args.w_gate != nullptr ? layer.expert_width() : h});
-  layer.w_gate = call.optional_input(args.w_gate, "w_gate").expect_shape_of(layer.w_up).expect_dtype_of(x);
   layer.b_up = call.optional_input(args.b_up, "b_up").expect_shape({experts, h}).expect_dtype_of(x);
   layer.b_down = call.optional_input(args.b_down, "b_down").expect_shape({experts, d}).expect_dtype_of(x);
   return layer;
@@ -84,12 +108,17 @@ Tensor expect_preactivations(const Tensor& tensor, const Layer& layer) {
   return tensor.expect_shape({layer.rows(), layer.preactivation_width()}).expect_dtype_of(layer.x);
 }
 
-Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const Tensor& of,
-                     bool accumulate = false) {
+Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const Tensor& of) {
   const Tensor tensor = call.optional_output(gradient, name);
   require(!tensor || of, name, " needs the tensor that it is the gradient of, got none");
-  if (accumulate) tensor.expect_dtype({DType::kFloat32});
   return tensor.expect_shape_of(of).expect_float();
+}
+
+Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const gemm::Operand& of,
+                     bool accumulate) {
+  require(gradient == nullptr || !of.quantized, name, " must be left out, since its weight is quantized");
+  if (accumulate) call.optional_output(gradient, name).expect_dtype({DType::kFloat32});
+  return read_gradient(call, gradient, name, of.tensor);
 }
 
 Tensor read_weights_gradient(Call& call, const Args& args, const Layer& layer) {

@@ -4,8 +4,6 @@
 #include <cstdint>
 
 #include "core/matrix.h"
-#include "core/parallel.h"
-#include "core/queue.h"
 #include "dispatch/plan.h"
 
 namespace turnout::experts {
@@ -17,7 +15,8 @@ struct FindLocalId {
   int32_t num_experts;
   int32_t* local_ids;
 
-  TURNOUT_HOST_DEVICE void operator()(int32_t slot) const {
+  TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
+    const auto slot = static_cast<int32_t>(item);
     const auto k = static_cast<int32_t>(ids.cols);
     local_ids[slot] =
         dispatch::bucket_of(ids.load_index(slot / k, slot % k), expert_offset.load(), num_experts);
@@ -32,7 +31,8 @@ struct SumDots {
   const float* slot_dots;  // optional
   Matrix out;              // [tokens, k]
 
-  TURNOUT_HOST_DEVICE void operator()(int32_t slot) const {
+  TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
+    const auto slot = static_cast<int32_t>(item);
     const int32_t row = position[slot];
     float sum = slot_dots != nullptr ? slot_dots[slot] : 0.0F;
     constexpr int kInFlight = 16;
@@ -48,17 +48,5 @@ struct SumDots {
     out.store_float(slot / k, slot % k, sum);
   }
 };
-
-template <typename Work>
-void for_each_slot_gpu(void* stream, int64_t slots, const Work& work);
-
-template <typename Work>
-void for_each_slot(const Queue& queue, int64_t slots, const Work& work) {
-  const auto run_on_cpu = [&](int64_t begin, int64_t end) {
-    for (int64_t slot = begin; slot < end; ++slot) work(static_cast<int32_t>(slot));
-  };
-  queue.run([&] { parallel_for(slots, 8192, run_on_cpu); },
-            [&] { for_each_slot_gpu(queue.stream, slots, work); });
-}
 
 }  // namespace turnout::experts

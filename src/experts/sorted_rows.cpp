@@ -21,7 +21,8 @@ Matrix SortedRows::carve(int64_t width) const {
   return Matrix::packed(data, dtype, layer_.rows(), width);
 }
 
-void SortedRows::sort() const {
+void SortedRows::sort(const Stage& stage) const {
+  if (!stage.runs()) return;
   dispatch::run(call_.queue(), plan_);
   gemm::fill_group_table(call_.queue(),
                          Matrix::packed(plan_.group_sizes, DType::kInt32, plan_.num_experts, 1), {}, groups_);
@@ -45,18 +46,21 @@ bool SortedRows::gathers_in_loader(Pass pass) const {
   return layer_.preactivation_width() <= (pass == Pass::kForward ? 1792 : 640);
 }
 
-TokenOperand SortedRows::operand(const Matrix& tokens, const Matrix& buffer, bool gather,
+bool SortedRows::can_gather(const gemm::Quantization& quantization) const {
+  return gemm::can_gather(call_.queue(), groups_, layer_.x.dtype(), layer_.batch_invariant, quantization);
+}
+
+TokenOperand SortedRows::operand(const Stage& stage, const Matrix& tokens, const Matrix& buffer, bool gather,
                                  bool weighted) const {
   if (gather) return {tokens, true};
   const gemm::RowSlots slots = row_slots(weighted);
-  dispatch::run(call_.queue(),
-                dispatch::Gather{.x = tokens,
-                                 .order = Matrix::packed(plan_.order, DType::kInt32, layer_.rows(), 1),
-                                 .k = slots.k,
-                                 .position = token_slots(false).position,
-                                 .slot_weights = slots.weights,
-                                 .range = {.end = {.device = &groups_.summary->end}},
-                                 .out = buffer});
+  stage.launch(dispatch::Gather{.x = tokens,
+                                .order = Matrix::packed(plan_.order, DType::kInt32, layer_.rows(), 1),
+                                .k = slots.k,
+                                .position = token_slots(false).position,
+                                .slot_weights = slots.weights,
+                                .range = {.end = {.device = &groups_.summary->end}},
+                                .out = buffer});
   return {buffer, false};
 }
 

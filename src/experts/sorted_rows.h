@@ -24,8 +24,8 @@ class SortedRows {
   // Scratch with one row for each slot.
   Matrix carve(int64_t width) const;
 
-  // The rest is for after Call::ready(), and sort() comes first.
-  void sort() const;
+  // Comes before all else on the stage.
+  void sort(const Stage& stage) const;
 
   const gemm::GroupTable& groups() const { return groups_; }
   gemm::RowSlots row_slots(bool weighted) const;
@@ -33,7 +33,9 @@ class SortedRows {
 
   // Whether a pass's products are to gather their token rows themselves. If not, they need a buffer.
   bool gathers_in_loader(Pass pass) const;
-  TokenOperand operand(const Matrix& tokens, const Matrix& buffer, bool gather, bool weighted) const;
+  bool can_gather(const gemm::Quantization& quantization) const;
+  TokenOperand operand(const Stage& stage, const Matrix& tokens, const Matrix& buffer, bool gather,
+                       bool weighted) const;
 
  private:
   Call& call_;

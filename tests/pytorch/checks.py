@@ -6,19 +6,23 @@ FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 # Of one rounding to the type, or of a float32 sum, relative to the size of a row or column.
 TOLERANCE = {torch.float32: 4e-6, torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
+# Of a sum on FP8 tensor cores, which keep fewer bits than float32 until a block of terms is done.
+FP8_TENSOR_CORE_TOLERANCE = 1e-3
 
 
-def assert_close(got, want, *, roundings=1, dtype=None, terms=0.0):
+def assert_close(got, want, *, roundings=1, dtype=None, terms=0.0, fp8=False):
     """Each row and each column of `got` has a small error for its own size, so no bad tile can hide.
 
     `want` is a float64 reference, and `roundings` counts how often a value is rounded on its way to `got`.
     A row or column that should be all zero must be exactly zero. `terms` is the size of what was summed, for
-    a result so small that all of it may have cancelled.
+    a result so small that all of it may have cancelled. `fp8` says that both operands were FP8.
     """
     assert got.shape == want.shape
     if got.numel() == 0:
         return
-    tolerance = roundings * TOLERANCE[dtype or got.dtype]
+    tolerance = roundings * TOLERANCE[dtype or got.dtype] + (
+        FP8_TENSOR_CORE_TOLERANCE if fp8 and got.is_cuda else 0
+    )
     want = torch.atleast_2d(want.detach().to(got.device, torch.float64))
     error = torch.atleast_2d(got.detach().double()) - want
     assert error.isfinite().all(), f"{(~error.isfinite()).sum()} values are not finite"

@@ -114,12 +114,12 @@ def loop_product(x, sizes, w, format):
     return torch.cat([piece.double() @ weight.double() for piece, weight in zip(pieces, w, strict=True)])
 
 
-@pytest.mark.parametrize(("format", "roundings"), [("mxfp8", 1), ("nvfp4", 2)])
-def test_the_result_goes_into_a_product(device, format, roundings):
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_the_result_goes_into_a_product(device, format):
     x, w = torch.randn(300, 320, device=device).bfloat16(), torch.randn(3, 320, 64, device=device).bfloat16()
     splits = split_quantize(x, torch.tensor([129, 0, 171], device=device), format)
     got = grouped_gemm(splits, w, splits.group_sizes)
-    assert_close(got, loop_product(x, [129, 0, 171], w, format), roundings=roundings)
+    assert_close(got, loop_product(x, [129, 0, 171], w, format))
 
 
 def test_a_graph_quantizes_and_multiplies_with_new_sizes(gpu):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from turnout.torch._operands import check_recipe
 from turnout.torch._training import main_grad_of
 from turnout.torch.gemm import grouped_gemm
 
@@ -13,8 +14,10 @@ class GroupedLinear(nn.Module):
     The parameters are `weight` [num_groups, out_features, in_features] and `bias` [num_groups, out_features],
     initialized as in `torch.nn.Linear`. With `use_main_grad`, the weight's gradient is added to
     `weight.main_grad`, a float32 buffer of the weight's shape that the caller attaches, and `weight.grad`
-    stays None.
+    stays None. `recipe` is that of `grouped_gemm`; it is no part of the state, and may be set between calls.
     """
+
+    recipe: str | None = None  # Also for a module that was pickled without one.
 
     def __init__(
         self,
@@ -23,6 +26,7 @@ class GroupedLinear(nn.Module):
         out_features: int,
         bias: bool = True,
         *,
+        recipe: str | None = None,
         use_main_grad: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -35,7 +39,8 @@ class GroupedLinear(nn.Module):
                 f"got {num_groups}, {in_features} and {out_features}"
             )
         self.num_groups, self.out_features, self.in_features = shape
-        self.use_main_grad = use_main_grad
+        check_recipe("GroupedLinear", recipe)
+        self.recipe, self.use_main_grad = recipe, use_main_grad
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[:2])) if bias else None)
@@ -56,6 +61,7 @@ class GroupedLinear(nn.Module):
             group_sizes,
             bias=self.bias,
             group_offset=group_offset,
+            recipe=self.recipe,
             main_grad=None if main_grad is None else main_grad.mT,
         )
 
@@ -63,4 +69,5 @@ class GroupedLinear(nn.Module):
         return (
             f"num_groups={self.num_groups}, in_features={self.in_features}, "
             f"out_features={self.out_features}, bias={self.bias is not None}"
+            + ("" if self.recipe is None else f", recipe={self.recipe!r}")
         )

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from turnout._options import Mode, Score
 from turnout.torch._load import Load
+from turnout.torch._operands import check_recipe
 from turnout.torch._presets import PRESETS
 from turnout.torch._routing import by_token
 from turnout.torch._sharding import Sharding
@@ -56,6 +57,8 @@ class MoE(nn.Module):
         shared_gate: Scale their output by the sigmoid of a linear function of the token.
         balance_coeff, z_coeff: The coefficients of `balance_loss` and `z_loss`.
         per_sequence: Balance each sequence of an input [B, Q, hidden_size] by itself.
+        recipe: As in `experts`, for the routed and the shared experts but not the router. It is no part of
+            the state, and may be set between calls.
         use_main_grad: Add the gradients of the experts' weights, shared ones too, to each parameter's
             `main_grad`, a float32 buffer that the caller attaches. Their `grad` stays None.
         group: Spread the routed experts over the P ranks of this process group. Each then holds E / P of
@@ -72,6 +75,7 @@ class MoE(nn.Module):
     _version = 1
 
     selection_bias: Tensor | None
+    recipe: str | None = None  # Also for a module that was pickled without one.
 
     def __init__(
         self,
@@ -100,6 +104,7 @@ class MoE(nn.Module):
         balance_coeff: float = 0.0,
         per_sequence: bool = False,
         z_coeff: float = 0.0,
+        recipe: str | None = None,
         use_main_grad: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
         mode: Mode | None = None,
@@ -127,6 +132,8 @@ class MoE(nn.Module):
         )
         self.shared_size, self.float32_router, self.use_main_grad = shared_size, float32_router, use_main_grad
         self.balance_coeff, self.per_sequence, self.z_coeff = balance_coeff, per_sequence, z_coeff
+        check_recipe("MoE", recipe)
+        self.recipe = recipe
         self._weight_inputs = weight_inputs
         self._sharding = Sharding(num_experts, group, mode, capacity_factor)
         self._routing: dict[str, Any] = {"score": score, "normalize": normalize, "scale": scale}
@@ -258,7 +265,8 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         names = ["hidden_size", "expert_size", "num_experts", "k", "shared_size"]
         sizes = ", ".join(f"{name}={getattr(self, name)}" for name in names)
-        return f"{sizes}, score={self._routing['score']!r}, activation={self._mlp['activation']!r}"
+        recipe = "" if self.recipe is None else f", recipe={self.recipe!r}"
+        return f"{sizes}, score={self._routing['score']!r}, activation={self._mlp['activation']!r}{recipe}"
 
     def _check_options(self, halves: int) -> None:
         """Let the library refuse bad options now, on no tokens, and not at the first forward pass."""
@@ -302,6 +310,7 @@ class MoE(nn.Module):
             b_up=self.up_bias,
             b_down=self.down_bias,
             weight_inputs=self._weight_inputs,
+            recipe=self.recipe,
             **self._mlp,
             **self._main_grads(""),
         )
@@ -316,7 +325,9 @@ class MoE(nn.Module):
         else:
             gate = functional.linear(tokens, self.shared_gate_weight).float().sigmoid()
         up, down = _as_stack(self.shared_up_weight), _as_stack(self.shared_down_weight)
-        return experts(tokens, ids, gate, up, down, **self._mlp, **self._main_grads("shared_"))
+        return experts(
+            tokens, ids, gate, up, down, recipe=self.recipe, **self._mlp, **self._main_grads("shared_")
+        )
 
     def _losses(self, logits: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         balance, z = (self.router_weight.new_zeros((), dtype=torch.float32) for _ in range(2))

@@ -14,6 +14,7 @@ from turnout.torch._collectives import Splits, all_gather, all_to_all, reduce_sc
 from turnout.torch._training import autocast
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
 from turnout.torch.experts import experts
+from turnout.torch.quantized import Quantized
 
 _CHECKS_VALUES = os.environ.get("TURNOUT_CHECK", "0") not in ("", "0")
 
@@ -120,8 +121,8 @@ def expert_parallel(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    w_up: Tensor | tuple[Tensor, Tensor],
-    w_down: Tensor,
+    w_up: Tensor | Quantized | tuple[Tensor, Tensor] | tuple[Quantized, Quantized],
+    w_down: Tensor | Quantized,
     *,
     group: "dist.ProcessGroup",
     mode: Mode = "ring",
@@ -144,7 +145,7 @@ def expert_parallel(
             row to its expert's rank and back.
         capacity_factor: f gives a rank ceil(f * T * k) rows, which "all_to_all" shares equally among the
             senders. Overflow drops the highest experts first, and their latest tokens first.
-        **experts_options: as for `experts`, with this rank's biases.
+        **experts_options: as for `experts`, `recipe` included, with this rank's biases.
 
     Returns:
         y [T, d], and an int32 device scalar: the slots that this rank dropped for lack of capacity.
