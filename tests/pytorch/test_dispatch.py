@@ -148,66 +148,6 @@ def test_tokens_may_span_several_axes(device):
     assert_close(combine(dispatch(x, routes), routes, weights), x.double() * weights.double().sum(-1, True))
 
 
-def round_trip(x, ids, weights, offset=0):
-    routes = plan(ids, 4, expert_offset=offset)
-    rows = dispatch(x, routes)
-    y = combine(rows * rows, routes, weights)
-    return y, routes.group_sizes
-
-
-def round_trip_inputs(tokens, device):
-    x = torch.randn(tokens, 16, device=device, requires_grad=True)
-    return (
-        x,
-        torch.randint(-1, 6, (tokens, 2), device=device),
-        torch.rand(tokens, 2, device=device, requires_grad=True),
-    )
-
-
-def with_gradients(function, x, ids, weights, *rest):
-    y, sizes = function(x, ids, weights, *rest)
-    return y.detach(), sizes, *torch.autograd.grad(y.sum(), (x, weights))
-
-
-def test_compiles_with_dynamic_shapes(device):
-    compiled = torch.compile(round_trip, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in (5, 9):
-        inputs = round_trip_inputs(tokens, device)
-        torch.testing.assert_close(with_gradients(compiled, *inputs), with_gradients(round_trip, *inputs))
-
-
-def test_opcheck():
-    x, ids, weights = round_trip_inputs(5, "cpu")
-    order, position, _ = plan(ids, 4)
-    torch.library.opcheck(torch.ops.turnout.plan, (ids, 4, 0, torch.tensor(1)))
-    torch.library.opcheck(torch.ops.turnout.dispatch, (x, order, position))
-    torch.library.opcheck(
-        torch.ops.turnout.combine, (torch.randn(10, 8, requires_grad=True), order, position, weights)
-    )
-
-
-def test_graph_replays_with_new_routing(gpu):
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        inputs = (*round_trip_inputs(3000, gpu), torch.tensor(0, device=gpu))
-        with_gradients(round_trip, *inputs)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-            captured = with_gradients(round_trip, *inputs)
-        inputs[1].random_(-1, 6)
-        inputs[3].fill_(2)
-        graph.replay()
-        torch.testing.assert_close(captured, with_gradients(round_trip, *inputs), rtol=0, atol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_more_than_2_to_the_31_elements():
-    x = torch.randn(135_000, 2048, device="cuda", dtype=torch.bfloat16)
-    routes = plan(torch.randint(0, 64, (135_000, 8), device="cuda"), 64)
-    rows = dispatch(x, routes)
-    assert torch.equal(rows[-999:], x[routes.order[-999:] // 8])
-    assert torch.equal(combine(rows, routes), 8 * x)
-
-
 def test_bad_plan_reads_as_zeros_on_the_gpu(gpu):
     x = torch.ones(2, 8, device=gpu)
     bad = Plan(torch.tensor([0, 7], device=gpu), torch.tensor([[0], [2]], device=gpu), None)

@@ -4,7 +4,6 @@ from torch.utils.checkpoint import checkpoint
 
 import turnout
 from turnout.torch import experts
-from turnout.torch.experts import _experts
 
 from .checks import FLOAT_TYPES, assert_close
 from .experts_reference import ACTIVATIONS, GATED, differentiate, random_ids, random_layer, reference
@@ -200,16 +199,6 @@ def test_one_gradient_alone(device, trained, weight_inputs):
     assert_same_bits(got, want)
 
 
-@pytest.mark.parametrize("out_in", [False, True])
-def test_weight_gradients_have_the_weights_strides(device, out_in):
-    layer = random_layer(device, out_in=out_in)
-    got = differentiate(experts, layer, layer["x"])
-    assert (got["w_up"].stride(), got["w_down"].stride()) == (
-        layer["w_up"].stride(),
-        layer["w_down"].stride(),
-    )
-
-
 @pytest.mark.parametrize("pair", [False, True])
 @pytest.mark.parametrize("out_in", [False, True])
 def test_main_grad_accumulates(device, pair, out_in):
@@ -282,15 +271,6 @@ def test_compiles_as_one_graph(device, pair):
         assert_same_bits(differentiate(compiled, layer, layer["x"], limit=2.0), want)
 
 
-def test_opcheck(device):
-    layer = random_layer(device, tokens=8, d=16, n=8, bias=True)
-    x, ids, weights, up, down, b_up, b_down = (
-        t.requires_grad_(t.is_floating_point()) for t in layer.values()
-    )
-    options = (0, "swiglu", None, None, False, False, False, None, None, None, True)
-    torch.library.opcheck(_experts.op, (x, ids, weights, up, None, down, b_up, b_down, None, *options))
-
-
 def test_captured_step_replays_with_new_routing(gpu):
     layer = random_layer(gpu, tokens=2000, d=512, n=256, experts=16, k=4, bias=True)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -303,15 +283,6 @@ def test_captured_step_replays_with_new_routing(gpu):
         layer["ids"].copy_(ids)
         graph.replay()
         assert_same_bits(captured, differentiate(experts, layer, layer["x"]))
-
-
-def test_more_than_2_to_the_31_sorted_elements(gpu):
-    layer = random_layer(gpu, tokens=135_000, d=2048, n=64, experts=16, k=8)
-    got = differentiate(experts, layer, layer["x"], frozen=["w_up", "w_down"])
-    last = layer | {name: layer[name][-300:] for name in ("x", "ids", "weights")}
-    want = differentiate(reference, last, last["x"], dtype=torch.float64, stored_as=torch.bfloat16)
-    for name in got:
-        assert_close(got[name][-300:], want[name], roundings=ROUNDINGS, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(

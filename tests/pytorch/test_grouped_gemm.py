@@ -2,7 +2,6 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import turnout
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
@@ -300,20 +299,6 @@ def test_second_derivatives(device):
     loop = torch.cat([x[rows] @ w[group] + bias[group] for group, rows in problem.spans])
     for got, want in zip(second_derivatives(problem.forward()), second_derivatives(loop), strict=True):
         assert_close(got, want, roundings=4)
-
-
-def test_checkpointing(device):
-    problem = Problem(SMALL, device, BF16)
-    problem.check(
-        problem.run(lambda *args, **options: checkpoint(grouped_gemm, *args, use_reentrant=False, **options))
-    )
-
-
-def test_compile(device):
-    compiled = torch.compile(grouped_gemm, fullgraph=True, backend="aot_eager", dynamic=True)
-    for shape in (SMALL, replace(SMALL, sizes=[3, 40, 9])):
-        problem = Problem(shape, device, BF16, transposed=True)
-        problem.check(problem.run(compiled))
 
 
 def test_compile_with_main_grad_and_autocast(device):

@@ -267,17 +267,6 @@ def test_a_slower_path_warns_once_per_shape(gpu, monkeypatch):
             quantize(values, "nvfp4", columnwise=True)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
-def test_more_than_two_billion_elements(gpu, format):
-    last = uneven(256, 8192, device=gpu)
-    x = torch.zeros(2**18 + 256, 8192, dtype=torch.bfloat16, device=gpu)
-    x[-256:] = last
-    got, want = (quantize(t, format, columnwise=True, swizzle=True) for t in (x, last))
-    del x
-    for columnwise in (False, True):
-        assert_equal(got.dequantize(columnwise=columnwise)[-256:], want.dequantize(columnwise=columnwise))
-
-
 @pytest.mark.parametrize(
     ("format", "options", "error", "message"),
     [

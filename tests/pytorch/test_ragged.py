@@ -127,46 +127,6 @@ def test_gradient_has_the_same_bits_every_time(device):
     assert all(torch.equal(first, other) for other in others)
 
 
-def there_and_back(x, indices, weights, start, end):
-    return ragged_gather_reduce(ragged_gather(x, indices, start, end), indices, weights, indices > 0, 2)
-
-
-def small_inputs(device):
-    x, weights = (torch.randn(shape, device=device, requires_grad=True) for shape in ((6, 8), (12,)))
-    return x, torch.randint(0, 6, (12,), device=device), weights, *torch.tensor([1, 9], device=device)
-
-
-def result_and_gradients(function, inputs):
-    y = function(*inputs)
-    return y.detach(), *torch.autograd.grad(y.square().sum(), (inputs[0], inputs[2]))
-
-
-def test_compiles(device):
-    compiled = torch.compile(there_and_back, fullgraph=True, backend="aot_eager")
-    inputs = small_inputs(device)
-    torch.testing.assert_close(
-        result_and_gradients(compiled, inputs), result_and_gradients(there_and_back, inputs)
-    )
-
-
-def test_opcheck():
-    x, indices, weights, start, _ = small_inputs("cpu")
-    torch.library.opcheck(torch.ops.turnout.ragged_gather, (x, indices, weights, 0, start, 9, None, True))
-    torch.library.opcheck(torch.ops.turnout.ragged_gather_reduce, (x, indices, weights, indices > 0, 3))
-
-
-def test_graph_replays_with_a_new_range(gpu):
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        inputs = small_inputs(gpu)
-        result_and_gradients(there_and_back, inputs)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-            captured = result_and_gradients(there_and_back, inputs)
-        inputs[3].fill_(3)
-        inputs[4].fill_(5)
-        graph.replay()
-        torch.testing.assert_close(captured, result_and_gradients(there_and_back, inputs), rtol=0, atol=0)
-
-
 def test_bad_values_read_as_zeros_on_the_gpu(gpu):
     x = torch.ones(2, 8, device=gpu, requires_grad=True)
     indices = torch.tensor([1, -1, 2, 2**32], device=gpu)

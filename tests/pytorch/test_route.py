@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch import router_reference as reference
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
@@ -123,17 +124,6 @@ def test_routers_of_the_deepseek_kind(device, experts, k, dtype):
     check(logits[:3], k, bias=bias, score="sigmoid", normalize=True)
 
 
-def test_more_logits_than_int32_holds(gpu):
-    logits = torch.zeros(2**21 + 64, 1024, dtype=torch.bfloat16, device=gpu)
-    logits[:] = torch.randn(1024, device=gpu)
-    logits[-64:].normal_()
-    ids, weights, counts = route(logits.requires_grad_(), 2)
-    assert torch.equal(ids[-64:].cpu(), reference.choose(logits[-64:], 2).int())
-    assert counts.sum() == ids.numel()
-    (gradient,) = torch.autograd.grad(weights[:, 0].sum(), logits)
-    assert torch.equal(gradient[-64:].argmax(-1).int(), ids[-64:, 0])
-
-
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("k", [4, 40])
 def test_mask_hides_what_padding_holds(device, score, k):
@@ -183,6 +173,19 @@ def test_ties_and_special_values_rank_exactly(device, experts, k):
     rare = [torch.randint(len(values), (24, experts)) * (torch.rand(24, experts) < 2 * k / experts)]
     logits = values[torch.cat(draws + rare)]
     assert torch.equal(route(logits.to(device), k).ids.cpu(), reference.best(logits, k).int())
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_equal_logits_go_to_the_first_experts_on_recomputation_too(device, score):
+    chosen = []
+
+    def weights(logits):
+        chosen.append(route(logits, 4, score=score))
+        return chosen[-1].weights.square()
+
+    logits = torch.ones(4, 64, device=device, requires_grad=True)
+    checkpoint(weights, logits, use_reentrant=False, early_stop=False).sum().backward()
+    assert [routing.ids.tolist() for routing in chosen] == [[[0, 1, 2, 3]] * 4] * 2
 
 
 def test_rows_of_nan_and_infinity_leave_others_alone(device):
@@ -298,12 +301,6 @@ def test_stored_cases(device, vectors):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=f"route: .*{message}"):
         route(**{"logits": torch.zeros(3, 12), "k": 4} | options)
-
-
-def test_opcheck():
-    logits = torch.randn(5, 8, requires_grad=True)
-    arguments = (logits, 2, "softmax", False, 2.0, torch.randn(8), 2, 1, None, torch.rand(5) < 0.7, None)
-    torch.library.opcheck(torch.ops.turnout.route.default, arguments)
 
 
 def test_compiles_whole_for_any_number_of_tokens():

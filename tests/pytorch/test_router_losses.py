@@ -131,18 +131,6 @@ def test_same_bits_whatever_the_threads_and_sms(device):
         turnout.set_sm_limit(None)
 
 
-def test_graph_replays_with_a_new_total(gpu):
-    logits, total = torch.randn(3000, 64, device=gpu), torch.tensor(1, device=gpu)
-    balance_loss(logits, 8, total_tokens=total)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        loss = balance_loss(logits, 8, total_tokens=total)
-    for tokens in [3000, 7000]:
-        logits.normal_()
-        total.fill_(tokens)
-        graph.replay()
-        assert loss == balance_loss(logits, 8, total_tokens=tokens)
-
-
 def test_update_bias(device):
     bias = torch.ones(2, 4, device=device)
     counts = torch.tensor([[1, 2, 3, 2], [2**30, 2**30, 2**30, 2**30 + 1]], device=device)

@@ -120,8 +120,11 @@ def corrupt_indices(arguments):
 def corrupt_range(arguments):
     bad, clamped = corrupt_indices(arguments)
     start, end = extremes(bad["indices"].dtype)[:2]
-    finite = {"grad_out": arguments["grad_out"].nan_to_num(0)}
-    return bad | finite | {"start": start, "end": end}, clamped | {"start": 0, "end": len(bad["indices"])}
+    finite = {name: arguments[name].nan_to_num(1) for name in ("weights", "grad_out")}
+    return bad | finite | {"start": start, "end": end}, clamped | finite | {
+        "start": 0,
+        "end": len(bad["indices"]),
+    }
 
 
 OPERATIONS = [

@@ -67,10 +67,7 @@ def test_opcheck_of_each_operator_in_both_passes(cpu_or_gpu, operation):
             lambda t, first=index == 0: t.detach().requires_grad_(first and t.requires_grad),
             args,
         )
-        # The remaining check traces both passes, which the test of torch.compile does too.
-        torch.library.opcheck(
-            function, args, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
-        )
+        torch.library.opcheck(function, args)
 
 
 @each_operation(lambda operation: operation.is_product)

@@ -109,13 +109,16 @@ def test_rule_3_the_caller_pads_nothing(device, operation):
 
 @each_operation()
 def test_rule_3_offsets_are_64_bit(device, operation):
-    """Each argument in turn has its rows so far apart that the last starts past element 2^31."""
+    """Each argument in turn has its rows so far apart that the last starts past element 2^31.
+
+    Wider types are left out, since the CPU may refuse to map that much.
+    """
     case = Case(tokens=9, experts=4, k=2, outsiders=False)
     arguments = operation.arguments(case)
     want = operation.expected(case, arguments)
     arguments = place(arguments, device)
     for name, tensor in tensors_of(arguments).items():
-        if tensor.dim() < 2 or (tensor.dtype != case.dtype and name != "ids"):
+        if tensor.dim() < 2 or (tensor.itemsize > 2 and (name != "ids" or device.type == "cpu")):
             continue
         stride = (2**31 // (len(tensor) - 1) // 64 + 1) * 64
         # A storage is not poisoned, so the CPU maps only the pages that are touched.
@@ -126,6 +129,7 @@ def test_rule_3_offsets_are_64_bit(device, operation):
         with noting(f"with the rows of {name} far apart"):
             operation.compare(case, operation.run(arguments | {name: spread.copy_(tensor)}), want)
         del storage, spread
+        torch.cuda.empty_cache()
 
 
 def assert_unread_values_get_no_gradient(arguments, results):
