@@ -2,6 +2,7 @@
 #ifndef TURNOUT_TURNOUT_H_
 #define TURNOUT_TURNOUT_H_
 
+#include "turnout/batched.h"
 #include "turnout/core.h"
 #include "turnout/dispatch.h"
 #include "turnout/experts.h"

@@ -1,0 +1,136 @@
+#include "gemm/batched/pieces.h"
+
+#include <algorithm>
+
+#include "gemm/batched/column_major.h"
+#include "gemm/batched/elementwise.h"
+#include "gemm/packed/backend.h"
+#include "quant/jobs.h"
+
+namespace turnout::gemm::batched {
+namespace {
+
+Range piece_at(int64_t begin, int64_t step, int64_t length) {
+  return {begin, std::min(step, length - begin)};
+}
+
+// Matrices of the shape of `like`, whose rows follow each other from batch to batch.
+template <typename T>
+MatrixStack in_scratch(T* data, const MatrixStack& like) {
+  const Matrix& first = like.first;
+  const int64_t pitch = scratch_pitch(first.cols);
+  return {{data, first.rows, first.cols, pitch, 1, kFloatType<T>}, like.count, first.rows * pitch};
+}
+
+// Room for partial sums of the small results that cuBLASLt splits along the depth, up to what it asks for on
+// Hopper.
+int64_t blas_workspace_bytes(const Extent& piece) {
+  constexpr int64_t kBytesPerElement = 256;
+  const int64_t elements = piece.batches * piece.rows * piece.cols;
+  return clamp(elements * kBytesPerElement, int64_t{4} << 20, int64_t{32} << 20);
+}
+
+[[maybe_unused]] void multiply_packed(void* stream, const Product& piece, GroupTable groups) {
+  const auto all_rows = [](const MatrixStack& stack) {
+    Matrix rows = stack.first;
+    rows.rows *= stack.count;
+    return rows;
+  };
+  const Matrix x = all_rows(piece.left.stored);
+  groups.count = static_cast<int32_t>(piece.out.count);
+  groups.rows = static_cast<int32_t>(x.rows);
+  fill_equal_groups(stream, groups);
+  packed::run(stream, {.groups = groups, .x = x, .out = all_rows(piece.out)}, {piece.right.quantized()});
+}
+
+}  // namespace
+
+Pieces::Pieces(Call& call, const Product& product, const Plan& plan)
+    : queue_(call.queue()), product_(product), plan_(plan) {
+  const auto [batches, rows, cols, depth] = plan.piece;
+  if (plan.stages_left)
+    left_.data = call.scratch<BFloat16>(batches * staged_elements(product.left, rows, depth));
+  if (plan.stages_right)
+    right_.data = call.scratch<BFloat16>(batches * staged_elements(product.right, cols, depth));
+  if (plan.through_sums) sums_ = call.scratch<float>(batches * rows * scratch_pitch(cols));
+  if (plan.packed_right) {
+    groups_ = GroupTable::carve(call, batches, batches * rows);
+  } else if (queue_.on_gpu) {
+    blas_workspace_bytes_ = blas_workspace_bytes(plan.piece);
+    blas_workspace_ = call.scratch<char>(blas_workspace_bytes_);
+  }
+}
+
+void Pieces::run() {
+  const Extent& step = plan_.piece;
+  const MatrixStack& out = product_.out;
+  for (int64_t batch = 0; batch < out.count; batch += step.batches) {
+    for (int64_t row = 0; row < out.first.rows; row += step.rows) {
+      for (int64_t col = 0; col < out.first.cols; col += step.cols) {
+        run_place({piece_at(batch, step.batches, out.count), piece_at(row, step.rows, out.first.rows),
+                   piece_at(col, step.cols, out.first.cols)});
+      }
+    }
+  }
+}
+
+void Pieces::run_place(const Place& place) {
+  const MatrixStack c = window(product_.c, place.batches, place.rows, place.cols);
+  const MatrixStack out = window(product_.out, place.batches, place.rows, place.cols);
+  if (!plan_.through_sums)
+    return multiply({.c = c, .out = out, .alpha = product_.alpha, .beta = product_.beta}, place, 0);
+
+  const MatrixStack sums = in_scratch(sums_, out);
+  multiply({.out = sums}, place, 0);
+  for (int64_t depth = plan_.piece.depth; depth < product_.depth(); depth += plan_.piece.depth)
+    multiply({.c = sums, .out = sums, .beta = 1}, place, depth);
+  batched::run(queue_, {.out = out, .sums = sums, .c = c, .alpha = product_.alpha, .beta = product_.beta});
+}
+
+// Gives `piece` its operands.
+void Pieces::multiply(Product piece, const Place& place, int64_t first_depth) {
+  const Range depth = piece_at(first_depth, plan_.piece.depth, product_.depth());
+  piece.left = product_.left.window(place.batches, place.rows, depth);
+  piece.right = product_.right.window(place.batches, place.cols, depth);
+  if (!product_.native_mxfp8 || !fits_native_mxfp8(piece)) {
+    piece.left = staged(piece.left, left_, {place.batches.begin, place.rows.begin, depth.begin});
+    piece.right = staged(piece.right, right_, {place.batches.begin, place.cols.begin, depth.begin});
+  }
+  queue_.run([&] { run_on_cpu(piece); }, [&] { multiply_on_gpu(piece); });
+}
+
+Operand Pieces::staged(const Operand& operand, Stage& stage, const std::array<int64_t, 3>& corner) const {
+  if (stage.data == nullptr) return operand;
+  const Operand wide{in_scratch(stage.data, operand.stored), operand.transposed};
+  if (stage.holds == corner) return wide;
+  stage.holds = corner;
+  if (operand.is_quantized()) {
+    quant::run(queue_,
+               quant::DequantizeJob{
+                   .from = operand.quantized(), .columnwise = operand.columnwise, .out = wide.stored});
+  } else {
+    batched::run(queue_, {.out = wide.stored, .sums = operand.stored});
+  }
+  return wide;
+}
+
+void Pieces::multiply_on_gpu([[maybe_unused]] const Product& piece) const {
+  if constexpr (kWithCuda) {
+    if (plan_.packed_right) return multiply_packed(queue_.stream, piece, groups_);
+    if (cuda::blas_multiply(queue_.stream, column_major(piece), blas_workspace_, blas_workspace_bytes_))
+      return;
+    if (piece.left.is_quantized()) {
+      fail(TURNOUT_UNSUPPORTED,
+           "native_mxfp8 must be off where cuBLASLt has no such kernel, got m = ", piece.out.first.cols,
+           ", n = ", piece.out.first.rows, " and k = ", piece.depth());
+    }
+    batched::run(queue_, {.out = piece.out,
+                          .left = piece.left.matrices(),
+                          .right = piece.right.matrices(),
+                          .c = piece.c,
+                          .alpha = piece.alpha,
+                          .beta = piece.beta});
+  }
+}
+
+}  // namespace turnout::gemm::batched

@@ -1,0 +1,48 @@
+// Runs a batched product piece by piece, as a plan says.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/call.h"
+#include "gemm/batched/plan.h"
+
+namespace turnout::gemm::batched {
+
+class Pieces {
+ public:
+  // Carves the workspace. No size of the product is 0.
+  Pieces(Call& call, const Product& product, const Plan& plan);
+
+  void run();
+
+ private:
+  struct Place {
+    Range batches;
+    Range rows;
+    Range cols;
+  };
+
+  // Scratch for one operand, and the first batch, line and depth of what it holds.
+  struct Stage {
+    BFloat16* data = nullptr;
+    std::array<int64_t, 3> holds{-1, -1, -1};
+  };
+
+  void run_place(const Place& place);
+  void multiply(Product piece, const Place& place, int64_t first_depth);
+  Operand staged(const Operand& operand, Stage& stage, const std::array<int64_t, 3>& corner) const;
+  void multiply_on_gpu(const Product& piece) const;
+
+  Queue queue_;
+  Product product_;
+  Plan plan_;
+  Stage left_;
+  Stage right_;
+  float* sums_ = nullptr;
+  GroupTable groups_;
+  void* blas_workspace_ = nullptr;
+  int64_t blas_workspace_bytes_ = 0;
+};
+
+}  // namespace turnout::gemm::batched
