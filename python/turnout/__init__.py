@@ -1,8 +1,8 @@
 """The Mixture-of-Experts layer. The operations are in `turnout.torch` and `turnout.jax`."""
 
-from turnout import _C
+from turnout import _C, _batched
 
-__all__ = ["__version__", "force_portable", "set_num_threads", "set_sm_limit"]
+__all__ = ["__version__", "force_portable", "set_num_threads", "set_sm_limit", "use_native_mxfp8"]
 
 __version__: str = _C.version()
 
@@ -20,3 +20,11 @@ def force_portable(on: bool = True) -> None:
 def set_num_threads(threads: int | None) -> None:
     """Set the CPU backend's threads. None, the default, follows OpenMP and so `torch.set_num_threads`."""
     _C.set_num_threads(threads or 0)
+
+
+def use_native_mxfp8(on: bool = True) -> None:
+    """Give batched MXFP8 products on a GPU to Blackwell's tensor cores, as `TURNOUT_NATIVE_MXFP8=1` does.
+
+    This path has been compiled but never run, and other GPUs refuse it. docs/batched.md has its rules.
+    """
+    _batched.switches.native_mxfp8 = bool(on)

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("formats", "moe", "pytorch", "router", "transformers")),
+    *(f"docs/{name}.md" for name in ("batched", "formats", "moe", "pytorch", "router", "transformers")),
 ]
 
 

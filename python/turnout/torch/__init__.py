@@ -1,5 +1,7 @@
 """turnout for PyTorch."""
 
+from turnout.torch.batched import batched_gemm
+from turnout.torch.batched_linear import BatchedLinear, MXFP8Weight
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
 from turnout.torch.experts import experts
 from turnout.torch.gemm import grouped_gemm, grouped_mm
@@ -12,10 +14,13 @@ from turnout.torch.quant_files import load_quantized, save_quantized
 from turnout.torch.quantized import GroupedQuantized, Quantized, QuantizedCopy
 from turnout.torch.ragged import ragged_gather, ragged_gather_reduce
 from turnout.torch.router import Routing, route
+from turnout.torch.strided import strided_batched_gemm
 
 __all__ = [
+    "BatchedLinear",
     "GroupedLinear",
     "GroupedQuantized",
+    "MXFP8Weight",
     "MoE",
     "MoEOutput",
     "Plan",
@@ -23,6 +28,7 @@ __all__ = [
     "QuantizedCopy",
     "Routing",
     "balance_loss",
+    "batched_gemm",
     "combine",
     "dequantize",
     "dispatch",
@@ -38,6 +44,7 @@ __all__ = [
     "route",
     "save_quantized",
     "split_quantize",
+    "strided_batched_gemm",
     "update_bias",
     "z_loss",
 ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from turnout.torch._arguments import check_tensor
+from turnout.torch.quantized import Quantized
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
@@ -24,7 +25,7 @@ def autocast(tensor: MaybeTensor) -> MaybeTensor:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
-def check_main_grad(operation: str, name: str, main_grad: Tensor | None, weight: Tensor) -> None:
+def check_main_grad(operation: str, name: str, main_grad: Tensor | None, weight: Tensor | Quantized) -> None:
     """Refuse a bad buffer in the forward pass, where the traceback still shows who gave it."""
     if main_grad is None:
         return

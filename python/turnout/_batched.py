@@ -1,0 +1,163 @@
+"""What every framework's `batched_gemm` shares: its rules, and row-major batches as the C API's fields.
+
+Lengths may be a tracer's symbols, so they only go through arithmetic and comparisons.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from turnout._quantized_layout import BLOCKS, Layout
+
+Recipe = Literal["mxfp8"]
+FORMATS = ("mxfp8", "mxfp8_e5m2")
+FLOAT_NAMES = ("bfloat16", "float16", "float32")
+
+
+@dataclass
+class _Switches:
+    native_mxfp8: bool
+
+
+switches = _Switches(os.environ.get("TURNOUT_NATIVE_MXFP8", "0") not in ("", "0"))
+
+
+class Placement(NamedTuple):
+    """Matrices with contiguous rows, as they lie in a buffer."""
+
+    batches: int
+    rows: int
+    cols: int
+    batch_stride: int
+    row_stride: int
+
+    @staticmethod
+    def dense(batches: int, rows: int, cols: int, interleaved: bool) -> "Placement":
+        strides = (cols, batches * cols) if interleaved else (rows * cols, cols)
+        return Placement(batches, rows, cols, *strides)
+
+
+class Coding(NamedTuple):
+    """How stored matrices stand for a factor."""
+
+    transposed: bool = False
+    format: str | None = None
+    swizzled: bool = False
+    columnwise: bool = False
+
+    @property
+    def mT(self) -> "Coding":
+        return Coding(not self.transposed, self.format, self.swizzled, self.columnwise)
+
+    @property
+    def scheme(self) -> str:
+        """As one argument of a registered operator."""
+        return f"{self.transposed},{self.format},{self.swizzled},{self.columnwise}"
+
+    @staticmethod
+    def from_scheme(scheme: str) -> "Coding":
+        transposed, format, swizzled, columnwise = scheme.split(",")
+        known = format if format in FORMATS else None
+        return Coding(transposed == "True", known, swizzled == "True", columnwise == "True")
+
+    def shape_of(self, rows: int, cols: int) -> tuple[int, int]:
+        """Of the factor, from that of the stored matrices."""
+        return (cols, rows) if self.transposed else (rows, cols)
+
+
+def product_fields(
+    left: Placement, left_coding: Coding, right: Placement, right_coding: Coding, out: Placement
+) -> dict[str, Any]:
+    """The options for out = left @ right. BLAS is column-major, so `left` is its b and `right` its a."""
+    fields: dict[str, Any] = {
+        "batch_count": out.batches,
+        "m": out.cols,
+        "n": out.rows,
+        "k": left_coding.shape_of(left.rows, left.cols)[1],
+        "alpha": 1.0,
+    }
+    for name, placement in (("a", right), ("b", left), ("d", out)):
+        # Frameworks report any stride for an axis that is never stepped along.
+        fields[f"ld{name}"] = placement.row_stride if placement.rows > 1 else placement.cols
+        fields[f"stride_{name}"] = placement.batch_stride
+    for name, coding in (("a", right_coding), ("b", left_coding)):
+        fields[f"transpose_{name}"] = coding.transposed
+        if coding.format is not None:
+            sums_down_rows = coding.transposed == (name == "b")
+            fields[f"{name}_format"] = coding.format
+            fields[f"{name}_swizzled"] = coding.swizzled
+            fields[f"{name}_blocks_across"] = coding.columnwise != sums_down_rows
+    return fields
+
+
+def mxfp8_layout(format: str, batch_dim: int, shape: Sequence[int]) -> Layout:
+    """With compact scales."""
+    return Layout(format, BLOCKS[format][0], False, False, batch_dim, tuple(shape))
+
+
+def copy_along(quantized: Any, axis: int) -> tuple[Any, Coding]:
+    """The copy of a `Quantized` whose blocks run along its axis -1 or -2, or else its only one."""
+    columnwise = (axis == -2) != quantized.transposed
+    if (quantized.col if columnwise else quantized.row) is None:
+        columnwise = not columnwise
+    coding = Coding(quantized.transposed, quantized.format, quantized.swizzled, columnwise)
+    return quantized.col if columnwise else quantized.row, coding
+
+
+def check_options(operation: str, batch_dim: object, recipe: object) -> None:
+    if batch_dim not in (0, -2) or isinstance(batch_dim, (bool, float)):
+        raise ValueError(f"{operation}: batch_dim must be 0 or -2, got {batch_dim!r}")
+    if recipe is not None and recipe != "mxfp8":
+        raise ValueError(f"{operation}: recipe must be None or 'mxfp8' for a batched product, got {recipe!r}")
+
+
+def check_shapes(x: Sequence[int], w: Sequence[int], bias: Sequence[int] | None, batch_dim: int) -> None:
+    if len(w) != 3:
+        raise ValueError(f"batched_gemm: w must have shape [G, in, out], got {list(w)}")
+    if len(x) < 2 or x[batch_dim] != w[0] or x[-1] != w[1]:
+        wanted = f"[{w[0]}, ..., {w[1]}]" if batch_dim == 0 else f"[..., {w[0]}, {w[1]}]"
+        raise ValueError(
+            f"batched_gemm: x must have shape {wanted} with batch_dim={batch_dim}, got {list(x)}"
+        )
+    if bias is not None and tuple(bias) != (w[0], w[2]):
+        raise ValueError(f"batched_gemm: bias must have shape [{w[0]}, {w[2]}], got {list(bias)}")
+
+
+def check_types(x: str | None, w: str | None, recipe: str | None, **others: str | None) -> None:
+    """The arguments are names of types. That of a quantized operand, or one that is left out, is None."""
+    for name, dtype in {"x": x, "w": w, **others}.items():
+        if dtype is not None and dtype not in FLOAT_NAMES:
+            raise TypeError(f"batched_gemm: {name} must be bfloat16, float16 or float32, got {dtype}")
+    if x is not None and w is not None:
+        if x != w:
+            raise TypeError(f"batched_gemm: w must have the type of x, {x}, got {w}")
+    elif recipe is None and (x or w or "bfloat16") != "bfloat16":
+        raise TypeError(
+            f"batched_gemm: {'x' if x else 'w'} must be bfloat16 beside a quantized operand and with no "
+            f"recipe, got {x or w}"
+        )
+
+
+def check_quantized_x(x: Any, batch_dim: int) -> None:
+    if x.format not in FORMATS or x.batch_dim != batch_dim or x.transposed or x.row is None:
+        raise ValueError(
+            "batched_gemm: a quantized x must have the row-wise copy of quantize(x, 'mxfp8', "
+            f"batch_dim={batch_dim}), got {x!r} with batch_dim={x.batch_dim}"
+        )
+
+
+def check_quantized_w(w: Any) -> None:
+    if w.batch_dim != 0 or (w.row if w.transposed else w.col) is None:
+        raise ValueError(
+            "batched_gemm: a quantized w must have blocks along `in`, as quantize(w_out_in, format, "
+            f"batch_dim=0).mT has, got {w!r} with batch_dim={w.batch_dim}"
+        )
+
+
+def folded_shape(shape: Sequence[int], batch_dim: int) -> tuple[int, int, int]:
+    """With the axes that are neither the batches nor the last as one."""
+    if batch_dim == 0:
+        return shape[0], math.prod(shape[1:-1]), shape[-1]
+    return math.prod(shape[:-2]), shape[-2], shape[-1]
