@@ -1,5 +1,6 @@
 """turnout for JAX."""
 
+from turnout.jax.batched import batched_gemm
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
 from turnout.jax.experts import experts
 from turnout.jax.gemm import grouped_gemm, ragged_dot
@@ -17,6 +18,7 @@ __all__ = [
     "QuantizedCopy",
     "Routing",
     "balance_loss",
+    "batched_gemm",
     "combine",
     "dequantize",
     "dispatch",
