@@ -1,9 +1,12 @@
+import importlib
+
 import pytest
 import torch
 
 import turnout
 
 GPU_BACKENDS = ["hopper", "portable"]
+SEED = 7
 
 
 def on_backend(backend):
@@ -32,6 +35,17 @@ def gpu(request):
 def cpu_or_gpu(request):
     """For what is the same on both GPU backends: runs a test on the CPU and on the card's own."""
     yield from on_backend(request.param)
+
+
+@pytest.fixture
+def fixed_seed(monkeypatch):
+    """The "nvfp4" recipe takes SEED. Otherwise each call, device and thread would draw other bits."""
+
+    def draw_seed(recipe, device):
+        return torch.full((1,), SEED, device=device) if recipe == "nvfp4" else None
+
+    for module in ("turnout.torch.gemm", "turnout.torch.experts"):
+        monkeypatch.setattr(importlib.import_module(module), "draw_seed", draw_seed)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from tests.pytorch.contract.problem import Case, limited, place
 from tests.pytorch.contract.quant import SCHEMES
 from tests.pytorch.contract.table import OPERATIONS
 from tests.pytorch.quant_reference import assert_same, uneven
+from tests.pytorch.quantized_reference import FORMATS
 from turnout.torch import quantize, ragged_gather, split_quantize
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -132,6 +133,34 @@ def accumulated_gradients(device):
         operation.compare(case, {"main_grad": given["main_grad"]}, {"main_grad": want})
 
 
+def quantized_operands(device):
+    """Few rows leave the weights packed, and more than 128 for each expert widen them."""
+    for format, (tokens, width) in itertools.product(FORMATS, [(3, 131), (90, 256), (400, 256)]):
+        run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
+        run("grouped_gemm-weight", options={"format": format})
+        run("experts-weights", options={"format": format, "gates": "pair" if tokens == 90 else "first"})
+    for format, dtype in zip(FORMATS, itertools.cycle(FLOAT_TYPES)):
+        check("grouped_gemm-splits", device, width=136, options={"format": format})
+        check("grouped_gemm-splits", device, width=43, dtype=dtype, options={"format": format})
+        check("experts-weights", device, dtype=dtype, options={"format": format})
+
+
+def recipes(device):
+    entries = {
+        "mxfp8": ["grouped_gemm-recipe", "experts-recipe"],
+        "nvfp4": ["grouped_gemm-recipe", "experts-nvfp4"],
+        "fp8": ["grouped_gemm-fp8", "experts-recipe"],
+        "fp8_block": ["grouped_gemm-fp8", "experts-recipe"],
+    }
+    for recipe, names in entries.items():
+        for name, dtype in itertools.product(names, FLOAT_TYPES):
+            options = {"recipe": recipe, "out_in": dtype == torch.bfloat16, "gates": "pair"}
+            check(name, device, width=144, inner=48, dtype=dtype, options=options)
+        check(names[0], device, width=43, inner=21, options={"recipe": recipe})
+        with limited(sms=4):
+            check(names[0], device, tokens=700, width=272, inner=272, experts=2, options={"recipe": recipe})
+
+
 def corrupt(operations, device, sm_limits):
     """Bad sizes, ranges and indices on the device. Every case with outsiders has bad ids already."""
     case = Case(tokens=400, width=136, inner=264, experts=3)
@@ -175,5 +204,13 @@ def corrupt_offsets(device):
 
 
 # Only products have other kernels on Hopper.
-PRODUCTS = [narrow_tiles, wide_tiles, accumulated_gradients, corrupt_groups, corrupt_offsets]
+PRODUCTS = [
+    narrow_tiles,
+    wide_tiles,
+    accumulated_gradients,
+    quantized_operands,
+    recipes,
+    corrupt_groups,
+    corrupt_offsets,
+]
 OTHERS = [routers, plans, rows, quantizers, corrupt_indices]

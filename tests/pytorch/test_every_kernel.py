@@ -11,7 +11,7 @@ import torch
 
 from tests.pytorch.kernel_workload import OTHERS, PRODUCTS
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import turnout
 from tests.pytorch.kernel_workload import OTHERS, PRODUCTS
 from turnout import _C
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 LIBRARY = Path(_C.__file__).parent / "lib" / "libturnout.so"
 
 

@@ -13,7 +13,7 @@ from tests.pytorch.contract.quant import decoded
 from tests.pytorch.contract.table import OPERATIONS
 from turnout.torch import quantize, split_quantize
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 
 
 @pytest.fixture(autouse=True)
@@ -116,8 +116,13 @@ def test_rows(cpu_or_gpu, name, width, k):
         ("w", {"tokens": 9, "width": 1032, "inner": 1024}),
     ],
 )
-def test_grouped_gemm(device, large, shape):
-    operation, case, arguments, want = small("grouped_gemm", experts=2, **shape)
+@pytest.mark.parametrize(
+    "name", ["grouped_gemm", "grouped_gemm-weight", "grouped_gemm-recipe", "grouped_gemm-fp8"]
+)
+def test_grouped_gemm(device, name, large, shape):
+    # Stochastic rounding is left out, to keep the copies alike.
+    options = {"recipe": "mxfp8"} if name == "grouped_gemm-recipe" else {}
+    operation, case, arguments, want = small(name, experts=2, options=options, **shape)
     copies = count_copies(device, (arguments | want)[large].numel())
     check_copies(operation, case, operation.run(side_by_side(arguments, device, copies)), want, copies)
 
@@ -132,8 +137,9 @@ def test_grouped_gemm(device, large, shape):
         pytest.param(2 * 1032 * 1024, {"tokens": 9, "k": 2, "width": 1032, "inner": 512}, id="weights"),
     ],
 )
-def test_experts(device, elements, shape):
-    operation, case, arguments, want = small("experts", experts=2, **shape)
+@pytest.mark.parametrize("name", ["experts", "experts-weights"])
+def test_experts(device, name, elements, shape):
+    operation, case, arguments, want = small(name, experts=2, **shape)
     copies = count_copies(device, elements)
     arguments = side_by_side(arguments, device, copies, {"ids": case.experts})
     check_copies(operation, case, operation.run(arguments), want, copies)

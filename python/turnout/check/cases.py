@@ -9,7 +9,10 @@ from turnout.check.framework import Arrays, Case, Floats, Framework, Integers
 
 # Of one rounding to the type, or of a float32 sum, on each of the two devices.
 ROUNDING = {"float32": 8e-6, "bfloat16": 2.0**-7, "float16": 2.0**-10}
-DEEPSEEK = {"score": "sigmoid", "normalize": True, "num_groups": 8, "group_topk": 4, "scale": 2.5}
+Inputs = dict[str, Floats | Integers]
+Options = dict[str, Any]
+
+DEEPSEEK: Options = {"score": "sigmoid", "normalize": True, "num_groups": 8, "group_topk": 4, "scale": 2.5}
 
 
 def _integers(low: int, high: int, rows: int, columns: int | None = None) -> Integers:
@@ -48,7 +51,7 @@ def _router_cases() -> Iterator[Case]:
     loss = {"logits": Floats((300, 61), "float32"), "grad_out": Floats((), "float32")}
     yield Case("balance_loss", partial(_call, "balance_loss", k=4), loss, tolerance)
     yield Case("z_loss", partial(_call, "z_loss"), loss, tolerance)
-    bias: dict[str, Floats | Integers] = {"bias": Floats((61,), "float32"), "counts": _integers(0, 9, 61)}
+    bias: Inputs = {"bias": Floats((61,), "float32"), "counts": _integers(0, 9, 61)}
     yield Case("update_bias", partial(_call, "update_bias", rate=0.25), bias)
 
 
@@ -77,7 +80,7 @@ def _row_cases() -> Iterator[Case]:
     yield Case(
         "combine", _combine, {"rows": rows, "weights": weights, "ids": ids, "grad_out": tokens}, tolerance
     )
-    entries: dict[str, Floats | Integers] = {
+    entries: Inputs = {
         "x": tokens,
         "indices": _integers(0, 301, 903),
         "weights": Floats((903,)),
@@ -93,7 +96,7 @@ def _grouped_gemm(framework: Framework, w: Any, **arguments: Any) -> Arrays:
     )
 
 
-def _grouped_inputs(sizes: list[int], inputs: int, outputs: int, dtype: str) -> dict[str, Floats | Integers]:
+def _grouped_inputs(sizes: list[int], inputs: int, outputs: int, dtype: str) -> Inputs:
     rows = sum(sizes) + 9
     return {
         "x": Floats((rows, inputs), dtype),
@@ -109,7 +112,7 @@ def _experts(framework: Framework, w_up: Any, w_down: Any, **arguments: Any) -> 
     return _call("experts", framework, w_up=w_up, w_down=w_down, **framework.transposed_options, **arguments)
 
 
-def _layer(tokens: int, d: int, n: int, dtype: str, gated: bool = True) -> dict[str, Floats | Integers]:
+def _layer(tokens: int, d: int, n: int, dtype: str, gated: bool = True) -> Inputs:
     count, k, up = 6, 4, 2 * n if gated else n
     return {
         "x": Floats((tokens, d), dtype),
@@ -165,7 +168,7 @@ def _quantize(name: str, framework: Framework, **arguments: Any) -> Arrays:
 
 def _quantization_cases() -> Iterator[Case]:
     x = Floats((272, 320))
-    schemes: dict[str, dict[str, Any]] = {
+    schemes: dict[str, Options] = {
         "mxfp8, swizzled": {"format": "mxfp8", "swizzle": True},
         "mxfp4": {"format": "mxfp4"},
         "nvfp4, transformed and stochastic": {"format": "nvfp4", "rht": True, "seed": 7},

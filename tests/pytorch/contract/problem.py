@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 import turnout
-from tests.pytorch.checks import assert_close
+from tests.pytorch.checks import FP8_TENSOR_CORE_TOLERANCE, TOLERANCE, assert_close
 from tests.pytorch.quant_reference import assert_equal
 
+FEW_ELEMENTS = 100
 LAYOUTS = ["packed", "transposed", "padded", "shifted", "stepped"]
 
 
@@ -50,6 +51,10 @@ class Operation:
     reference: Callable  # Takes the case, and then the arguments with floats as float64.
     roundings: int = 1  # 0 asks for the reference's bits.
     constants: tuple[str, ...] = ()  # Float arguments that get no gradient.
+    quantized: tuple[str, ...] = ()  # Arguments that go to a quantizer first, which gives them none either.
+    quantizes: bool = False  # Its sums are not exact, and are made on tensor cores whatever the type.
+    fp8: bool = False  # Both operands are FP8.
+    noise: float = 0.0  # In place of `roundings`, a bound on the relative error of a whole result.
     is_product: bool = False  # Follows autocast, and has other kernels on Hopper.
     is_adapter: bool = False  # Has a peer's signature, and passes on the errors of the call beneath.
     has_ids: bool = False
@@ -66,7 +71,7 @@ class Operation:
 
     def trainable(self, arguments):
         floats = [name for name, value in tensors_of(arguments).items() if value.is_floating_point()]
-        return [name for name in floats if name not in ("grad_out", *self.constants)] * (
+        return [name for name in floats if name not in ("grad_out", *self.constants, *self.quantized)] * (
             "grad_out" in arguments
         )
 
@@ -94,9 +99,10 @@ class Operation:
     def compare(self, case, got, want):
         assert got.keys() == want.keys()
         for name, result in got.items():
-            result = result.cpu()
             with noting(f"in {name} of {self.name}, {case}"):
-                if self.roundings and result.is_floating_point():
+                if self.noise:
+                    self.assert_near(result.cpu().double(), want[name])
+                elif self.roundings and result.is_floating_point():
                     self.assert_close(case, result, want[name])
                 else:
                     assert_equal(result, want[name].to(result.dtype))
@@ -104,9 +110,25 @@ class Operation:
     def assert_close(self, case, got, want):
         # A float32 result of a product is no better than the product's operands.
         dtype = case.dtype if self.is_product else got.dtype
-        # The builders keep every result near 1, unless its terms cancel.
-        terms = 1.0 if want.count_nonzero() < 100 else 0.0
-        assert_close(got, want, roundings=self.roundings, dtype=dtype, terms=terms)
+        roundings = self.roundings
+        if got.is_cuda and self.quantizes:
+            # Tensor cores truncate their sums, which shows where nothing is rounded after them.
+            roundings += (2 * TOLERANCE[torch.float32] + self.fp8 * FP8_TENSOR_CORE_TOLERANCE) / TOLERANCE[
+                dtype
+            ]
+        # A few sums can all cancel, and so can a short line of sums whose terms were rounded. The builders keep
+        # terms near 1, or else the largest element shows their size.
+        short = self.roundings > 2 and min(want.shape[-2:]) < 16
+        terms = 0.0
+        if want.numel() and (short or want.count_nonzero() < FEW_ELEMENTS):
+            terms = max(1.0, float(want.abs().max()))
+        assert_close(got.cpu(), want, roundings=roundings, dtype=dtype, terms=terms)
+
+    def assert_near(self, got, want):
+        assert got.shape == want.shape
+        error, size = (got - want).norm(), want.norm()
+        assert error <= self.noise * (size + FEW_ELEMENTS**0.5), f"error {error:.3g}, size {size:.3g}"
+        assert not got[~want.flatten(1).any(1)].any(), "a token or an expert that has no work is not zero"
 
     def check(self, case, device):
         """Runs a case, compares it with the reference, and returns its arguments and results."""

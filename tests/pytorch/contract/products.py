@@ -92,7 +92,7 @@ def build_experts(case):
         "activation": activation,
         "interleaved": gates == "interleaved",
         "weight_inputs": case.pick("weight_inputs", [False, False, True]),
-        "grad_out": hide(coarse(case, case.tokens, d), kept.any(1)),
+        "grad_out": hide(coarse(case, case.tokens, d, fan_in=d), kept.any(1)),
     }
     if case.pick("bias", [True, False]):
         arguments |= {"b_up": coarse(case, count, up), "b_down": coarse(case, count, d)}

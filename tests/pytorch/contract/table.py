@@ -2,10 +2,12 @@
 
 import pytest
 
-from tests.pytorch.contract import products, quant, router, rows
+from tests.pytorch.contract import products, quant, quantized_products, router, rows
 
 OPERATIONS = {
-    operation.name: operation for part in (router, rows, products, quant) for operation in part.OPERATIONS
+    operation.name: operation
+    for part in (router, rows, products, quant, quantized_products)
+    for operation in part.OPERATIONS
 }
 
 

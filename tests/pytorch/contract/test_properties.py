@@ -14,7 +14,7 @@ from tests.pytorch.checks import FLOAT_TYPES
 from tests.pytorch.contract.problem import LAYOUTS, Case
 from tests.pytorch.contract.table import each_operation
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 
 
 def near_multiples(step, most):

@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from tests.pytorch.contract.problem import Case, assert_same_bits, noting, place
 from tests.pytorch.contract.table import each_operation
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 each_with_gradients = each_operation(lambda operation: operation.trainable(operation.arguments(Case())))
 
 
 class Recorder(TorchDispatchMode):
-    """Keeps each call of one of turnout's operators, with its results."""
+    """Keeps each call of turnout's operators: its arguments, its results and whether it went forward."""
 
     def __init__(self):
         super().__init__()
@@ -25,7 +25,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         results = function(*args, **(kwargs or {}))
         if function.namespace == "turnout":
-            self.calls.append((function, args, results))
+            self.calls.append((function, args, results, torch._C._current_graph_task_id() == -1))
         return results
 
 
@@ -55,19 +55,22 @@ def test_compiles_as_one_graph_for_any_number_of_tokens(cpu_or_gpu, operation):
         assert_same_bits(operation.run(arguments, call=compiled), operation.run(arguments))
 
 
+def as_leaf(tensor, trained):
+    return tensor.detach().requires_grad_(trained and tensor.requires_grad)
+
+
 @each_operation()
 def test_opcheck_of_each_operator_in_both_passes(cpu_or_gpu, operation):
     arguments = place(operation.arguments(Case(outsiders=False)), cpu_or_gpu)
     with Recorder() as recorder:
         operation.run(arguments)
-    assert recorder.calls
-    for index, (function, args, _) in enumerate(recorder.calls):
-        args = tree_map_only(
-            torch.Tensor,
-            lambda t, first=index == 0: t.detach().requires_grad_(first and t.requires_grad),
-            args,
-        )
-        torch.library.opcheck(function, args)
+    calls = {(function, forward): args for function, args, _, forward in recorder.calls}
+    if operation.is_product:  # The quantizer has entries of its own.
+        calls.pop((torch.ops.turnout.quantize.default, True), None)
+    assert calls
+    for (function, forward), args in calls.items():
+        trained = functools.partial(as_leaf, trained=forward)
+        torch.library.opcheck(function, tree_map_only(torch.Tensor, trained, args))
 
 
 @each_operation(lambda operation: operation.is_product)
@@ -88,7 +91,7 @@ def test_gradients_that_nobody_needs_are_not_computed(device, operation):
     for name in trainable:
         with Recorder() as recorder:
             got = operation.run(arguments, trained=[name])
-        made = [tensor.shape for _, _, results in recorder.calls for tensor in tree_leaves(results)]
+        made = [tensor.shape for _, _, results, _ in recorder.calls for tensor in tree_leaves(results)]
         made.remove(got["out"].shape)
         with noting(f"with only {name} trained"):
             assert_same_bits(got, want)

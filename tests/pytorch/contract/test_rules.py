@@ -21,7 +21,7 @@ from tests.pytorch.contract.problem import LAYOUTS, Case, assert_same_bits, limi
 from tests.pytorch.contract.table import OPERATIONS, each_operation
 from turnout import _C
 
-pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
 
 # More than one tile, block or thread in every kernel.
 BUSY = Case(tokens=300, width=136, inner=136, experts=6, k=3)
@@ -208,6 +208,8 @@ def test_rule_7_a_bad_argument_is_named_and_nothing_is_written(device, operation
     for name, tensor in tensors_of(arguments).items():
         if (operation.name, name) == ("combine", "order"):  # Only the backward pass reads it.
             continue
+        if name in operation.quantized:
+            continue
         named = rf"\b(given_)?{name}(_tensor)?\b.*must .*got "
         mistakes = [(1.5, named + ".*(float|1.5)"), (tensor.to(torch.complex64), named + "complex64")]
         if operation.name not in ("quantize", "plan"):  # They take any shape.
@@ -237,11 +239,11 @@ def test_rule_8_bad_values_are_clamped_on_the_gpu_and_refused_on_the_cpu(device,
 
 REFUSES_BAD_VALUES = """
 import sys
-from tests.pytorch.contract.problem import Case
+from tests.pytorch.contract.problem import Case, place
 from tests.pytorch.contract.table import OPERATIONS
 
 for operation in OPERATIONS.values():
-    operation.check(Case(), sys.argv[1])
+    operation.run(place(operation.arguments(Case()), sys.argv[1]))
     if operation.corrupt:
         operation.check_corrupt(Case(), sys.argv[1], refused=True)
 """
