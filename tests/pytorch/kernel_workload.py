@@ -161,6 +161,22 @@ def recipes(device):
             check(names[0], device, tokens=700, width=272, inner=272, experts=2, options={"recipe": recipe})
 
 
+def batches(device):
+    """The passes around cuBLASLt, and MXFP8 with few rows and with many."""
+    for width in (72, 0):
+        check("batched_gemm", device, width=width, options={"bias_dtype": torch.float32})
+        check("strided_batched_gemm", device, width=width, inner=43)
+    for tokens, batch_dim in itertools.product([37, 150], [-2, 0]):
+        check(
+            "batched_gemm-recipe",
+            device,
+            tokens=tokens,
+            width=72,
+            experts=2,
+            options={"batch_dim": batch_dim},
+        )
+
+
 def corrupt(operations, device, sm_limits):
     """Bad sizes, ranges and indices on the device. Every case with outsiders has bad ids already."""
     case = Case(tokens=400, width=136, inner=264, experts=3)
@@ -210,6 +226,7 @@ PRODUCTS = [
     accumulated_gradients,
     quantized_operands,
     recipes,
+    batches,
     corrupt_groups,
     corrupt_offsets,
 ]

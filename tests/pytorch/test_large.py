@@ -145,6 +145,24 @@ def test_experts(device, name, elements, shape):
     check_copies(operation, case, operation.run(arguments), want, copies)
 
 
+@pytest.mark.parametrize("name", ["batched_gemm", "batched_gemm-recipe", "strided_batched_gemm"])
+def test_many_batches(cpu_or_gpu, name):
+    operation, case, arguments, want = small(
+        name, tokens=601, width=2048, experts=1, options={"batch_dim": 0}
+    )
+    copies = count_copies(cpu_or_gpu, case.tokens * case.width)
+    check_copies(operation, case, operation.run(side_by_side(arguments, cpu_or_gpu, copies)), want, copies)
+
+
+@pytest.mark.parametrize("name", ["batched_gemm", "batched_gemm-recipe"])
+def test_long_interleaved_batches(cpu_or_gpu, name):
+    operation, case, arguments, want = small(name, width=1024, experts=2)
+    copies = count_copies(cpu_or_gpu, arguments["x"].numel())
+    rows = side_by_side({field: arguments[field] for field in ("x", "grad_out")}, cpu_or_gpu, copies)
+    got = operation.run(place(arguments, cpu_or_gpu) | rows, trained=["x"])
+    check_copies(operation, case, got, {field: want[field] for field in got}, copies)
+
+
 @pytest.mark.parametrize("scheme", ["mxfp8-swizzled", "nvfp4", "fp8-1x128"])
 @pytest.mark.parametrize("name", ["quantize", "split_quantize"])
 def test_quantizing_and_decoding(cpu_or_gpu, name, scheme):

@@ -13,7 +13,6 @@ import turnout
 from tests.pytorch.checks import FP8_TENSOR_CORE_TOLERANCE, TOLERANCE, assert_close
 from tests.pytorch.quant_reference import assert_equal
 
-FEW_ELEMENTS = 100
 LAYOUTS = ["packed", "transposed", "padded", "shifted", "stepped"]
 
 
@@ -56,7 +55,7 @@ class Operation:
     fp8: bool = False  # Both operands are FP8.
     noise: float = 0.0  # In place of `roundings`, a bound on the relative error of a whole result.
     is_product: bool = False  # Follows autocast, and has other kernels on Hopper.
-    is_adapter: bool = False  # Has a peer's signature, and passes on the errors of the call beneath.
+    is_adapter: bool = False  # `call` has another signature than the function that checks the arguments.
     has_ids: bool = False
     corrupt: Callable | None = None  # From arguments, changes to bad values and to what they amount to.
     past_limit: tuple[dict, str] | None = None  # Changes to a case, and how it is then refused.
@@ -116,18 +115,16 @@ class Operation:
             roundings += (2 * TOLERANCE[torch.float32] + self.fp8 * FP8_TENSOR_CORE_TOLERANCE) / TOLERANCE[
                 dtype
             ]
-        # A few sums can all cancel, and so can a short line of sums whose terms were rounded. The builders keep
-        # terms near 1, or else the largest element shows their size.
-        short = self.roundings > 2 and min(want.shape[-2:]) < 16
-        terms = 0.0
-        if want.numel() and (short or want.count_nonzero() < FEW_ELEMENTS):
-            terms = max(1.0, float(want.abs().max()))
+        # The builders keep terms near 1, or else the largest element shows their size.
+        terms = max(1.0, float(want.abs().max())) if can_cancel(want, self.roundings > 2) else 0.0
         assert_close(got.cpu(), want, roundings=roundings, dtype=dtype, terms=terms)
 
     def assert_near(self, got, want):
         assert got.shape == want.shape
         error, size = (got - want).norm(), want.norm()
-        assert error <= self.noise * (size + FEW_ELEMENTS**0.5), f"error {error:.3g}, size {size:.3g}"
+        assert error <= self.noise * (size + 2 * can_cancel(want, rounded_terms=True)), (
+            f"error {error:.3g}, size {size:.3g}"
+        )
         assert not got[~want.flatten(1).any(1)].any(), "a token or an expert that has no work is not zero"
 
     def check(self, case, device):
@@ -150,6 +147,13 @@ class Operation:
             raise AssertionError(f"{self.name} took bad values in {' and '.join(bad)}")
         self.expected(case, arguments | clamped)  # So that a machine without a GPU runs this too.
         return None
+
+
+def can_cancel(result, rounded_terms):
+    """A few sums can all come out near zero. If their terms were rounded, so can a short line of them."""
+    return result.numel() > 0 and (
+        int(result.count_nonzero()) < 100 or (rounded_terms and min(result.shape[-2:]) < 16)
+    )
 
 
 @contextlib.contextmanager

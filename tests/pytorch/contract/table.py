@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.pytorch.contract import products, quant, quantized_products, router, rows
+from tests.pytorch.contract import batched, products, quant, quantized_products, router, rows
 
 OPERATIONS = {
     operation.name: operation
-    for part in (router, rows, products, quant, quantized_products)
+    for part in (router, rows, products, quant, quantized_products, batched)
     for operation in part.OPERATIONS
 }
 

@@ -12,6 +12,7 @@ from tests.pytorch.contract.problem import Case, assert_same_bits, noting, place
 from tests.pytorch.contract.table import each_operation
 
 pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
+WEIGHTS = {"w", "w_up", "w_gate", "w_down", "mat_b"}
 each_with_gradients = each_operation(lambda operation: operation.trainable(operation.arguments(Case())))
 
 
@@ -73,12 +74,12 @@ def test_opcheck_of_each_operator_in_both_passes(cpu_or_gpu, operation):
         torch.library.opcheck(function, tree_map_only(torch.Tensor, trained, args))
 
 
-@each_operation(lambda operation: operation.is_product)
+@each_operation(lambda operation: WEIGHTS & set(operation.trainable(operation.arguments(Case()))))
 @pytest.mark.parametrize("out_in", [False, True])
 def test_a_weights_gradient_has_the_weights_strides(device, operation, out_in):
     arguments = place(operation.arguments(Case(options={"gates": "pair", "out_in": out_in})), device)
     got = operation.run(arguments)
-    for name in {"w", "w_up", "w_gate", "w_down", "mat_b"} & set(operation.trainable(arguments)):
+    for name in WEIGHTS & set(operation.trainable(arguments)):
         assert got[f"grad_{name}"].stride() == arguments[name].stride(), name
 
 
@@ -91,8 +92,8 @@ def test_gradients_that_nobody_needs_are_not_computed(device, operation):
     for name in trainable:
         with Recorder() as recorder:
             got = operation.run(arguments, trained=[name])
-        made = [tensor.shape for _, _, results, _ in recorder.calls for tensor in tree_leaves(results)]
-        made.remove(got["out"].shape)
+        backward = [results for _, _, results, forward in recorder.calls if not forward]
+        made = [sorted(tensor.shape) for tensor in tree_leaves(backward) if tensor.is_floating_point()]
         with noting(f"with only {name} trained"):
             assert_same_bits(got, want)
-            assert [other for other in trainable if other != name and arguments[other].shape in made] == []
+            assert [other for other in trainable if sorted(arguments[other].shape) in made] == [name]
