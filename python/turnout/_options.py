@@ -7,6 +7,7 @@ from typing import Literal
 
 Score = Literal["softmax_topk", "softmax", "sigmoid", "sqrtsoftplus"]
 Mode = Literal["ring", "all_to_all"]
+RECIPES = ("mxfp8", "nvfp4", "fp8", "fp8_block")
 
 
 def literal(scale: float) -> float:
@@ -39,6 +40,12 @@ def check_activation_options(activation: str | None, alpha: float | None, limit:
         raise ValueError("experts: activation must be the name of one, got None")
     if alpha == 0 or limit == 0:
         raise ValueError(f"experts: {'alpha' if alpha == 0 else 'limit'} must be positive, got 0")
+
+
+def check_recipe(operation: str, recipe: str | None) -> None:
+    if recipe is not None and (not isinstance(recipe, str) or recipe not in RECIPES):
+        choices = ", ".join(map(repr, RECIPES))
+        raise ValueError(f"{operation}: recipe must be None or one of {choices}, got {recipe!r}")
 
 
 def check_token_shapes(operation: str, x: Sequence[int], ids: Sequence[int], weights: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ header's meaning or to a buffer's layout needs a new version, beside a reader fo
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout import _C
@@ -58,6 +58,20 @@ def check_buffers(layout: Layout, buffers: Mapping[str, Any], label: Callable[[s
         reason = str(error).removeprefix("turnout_dequantize: ").removeprefix("quantized: ")
         named = re.match(r"((?:row|col)_\w+|offsets)(.*)", reason)
         raise type(error)(label(named[1]) + named[2] if named else f"{label('format')}: {reason}") from None
+
+
+def layout_of_parts(
+    format: str, codes: Sequence[int], block: Sequence[int] | None, batch_dim: int | None, swizzled: bool
+) -> Layout:
+    """For `from_parts`, from the shape of the row-wise codes."""
+    chosen = choose_block("from_parts", format, block)
+    check_rank("from_parts", "data", tuple(codes), batch_dim)
+    shape = (*codes[:-1], codes[-1] * (2 if format.endswith("fp4") else 1))
+    return Layout(format, chosen, bool(swizzled), False, batch_dim, shape)
+
+
+def check_parts(layout: Layout, buffers: Mapping[str, Any]) -> None:
+    check_buffers(layout, buffers, lambda name: f"from_parts: {name.removeprefix('row_')}")
 
 
 class Header(NamedTuple):
@@ -123,6 +137,23 @@ def read_header(text: str | bytes, name: str) -> Header:
         field("transposed", lambda value: value is False or (value is True and layout.can_transpose)),
         tuple(names),
     )
+
+
+def read_saved_header(state: Mapping[str, Any], prefix: str, kind: str | None = None) -> Header:
+    """The header in `state`, as text or a uint8 vector. `kind` names the class that it must be of."""
+    name = prefix + HEADER
+    if name not in state:
+        raise ValueError(f"{name} is missing, so the quantized tensor cannot be read")
+    stored = state[name]
+    if hasattr(stored, "shape"):
+        if not str(stored.dtype).endswith("uint8") or stored.ndim != 1:
+            raise ValueError(f"{name} must be a uint8 vector, got {stored.dtype} {list(stored.shape)}")
+        stored = bytes(stored.tolist())
+    header = read_header(stored, name)
+    found = "Quantized" if header.layout.splits is None else "GroupedQuantized"
+    if kind not in (None, found):
+        raise ValueError(f"{name} is that of a {found}, not a {kind}")
+    return header
 
 
 def take_buffers(header: Header, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -105,3 +105,28 @@ def test_splits_go_into_a_product(device):
 def test_a_flag_is_no_seed():
     with pytest.raises(TypeError, match="seed must be an integer, got False"):
         tj.quantize(X, "nvfp4", seed=False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: tj.quantize(x, "nvfp4", columnwise=True).mT,
+        lambda x: tj.quantize(x.reshape(2, 48, 64), "mxfp8", batch_dim=0, rowwise=False, columnwise=True),
+        lambda x: tj.split_quantize(x, jnp.array([40, 50]), "mxfp4"),
+    ],
+)
+def test_what_vmap_stacks_decodes_as_a_stack(cpu, make):
+    @jax.jit
+    def decode(x):
+        stack = jax.vmap(jax.vmap(make))(x)
+        want = jax.vmap(jax.vmap(lambda x: make(x).dequantize()))(x)
+        assert stack.shape == want.shape
+        return stack.dequantize(), stack.swizzle().dequantize(), want
+
+    got, swizzled, want = decode(normal(2, 3, 96, 64))
+    assert_same_bytes([got, swizzled], [want, want])
+
+
+def test_a_stack_along_another_axis_is_refused(cpu):
+    with pytest.raises(ValueError, match="vmap's axis must be the first of every buffer"):
+        jax.vmap(lambda x: tj.quantize(x, "mxfp8"), out_axes=1)(X.reshape(3, 32, 64)).dequantize()

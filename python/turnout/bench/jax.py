@@ -116,4 +116,5 @@ def jax_beside_pytorch(bench: Bench) -> None:
             bench, layer, bench.device if has_gpu else torch.device("cpu")
         ).items():
             table.add(f"{layer.name} {name}", speed["JAX"], speed["PyTorch"], speed["JAX"] / speed["PyTorch"])
+        torch.cuda.empty_cache()  # Each framework keeps what it has freed, and the two share the card.
     bench.require("JAX's speed / PyTorch's, lowest", min(table.column("/ PyTorch")), at_least=0.95)

@@ -1,6 +1,7 @@
 """turnout for JAX."""
 
 from turnout.jax.batched import batched_gemm
+from turnout.jax.checkpoints import load_experts, load_quantized, save_quantized
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
 from turnout.jax.experts import experts
 from turnout.jax.gemm import grouped_gemm, ragged_dot
@@ -25,12 +26,15 @@ __all__ = [
     "expert_parallel",
     "experts",
     "grouped_gemm",
+    "load_experts",
+    "load_quantized",
     "plan",
     "quantize",
     "ragged_dot",
     "ragged_gather",
     "ragged_gather_reduce",
     "route",
+    "save_quantized",
     "split_quantize",
     "update_bias",
     "z_loss",

@@ -41,6 +41,13 @@ def as_arrays(operation: str, **values: object) -> Arrays:
     return {name: as_array(operation, name, value) for name, value in values.items() if value is not None}
 
 
+def float_type(operation: str, dtype: DTypeLike) -> np.dtype[Any]:
+    """The argument `dtype`, which must be one that products take."""
+    if (found := np.dtype(dtype)).name not in ("bfloat16", "float16", "float32"):
+        raise TypeError(f"{operation}: dtype must be bfloat16, float16 or float32, got {found}")
+    return found
+
+
 def split_scalar(name: str, value: Scalar | None) -> tuple[dict[str, Any], Arrays]:
     """An int as the option `name`, or a device scalar as the operand that the C API adds to it."""
     if isinstance(value, Array | np.ndarray):

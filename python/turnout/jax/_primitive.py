@@ -63,6 +63,11 @@ class Call:
     transposed: tuple[str, ...] = ()
     """The tensors that the library sees with their last two axes swapped."""
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether there is a recipe or a quantized operand."""
+        return any(name.startswith(("recipe", "quantized_")) for name, _ in self.options)
+
     def workspace_bytes(self, operands: Sequence[Any], gpu: bool) -> int:
         """Also raises whatever the library has against these shapes, types and options."""
         tensors = (*zip(self.operands, operands, strict=True), *self.results)
@@ -175,10 +180,10 @@ def _lower_to_library(context: Any, *operands: Any, call: Call, gpu: bool) -> An
 
 
 def _in_plain_xla(*operands: Array, call: Call) -> list[Array]:
-    if call.operation not in PLAIN_OPERATIONS:
+    if call.operation not in PLAIN_OPERATIONS or call.is_quantized:
         raise NotImplementedError(
             f"turnout_{call.operation} runs on CPUs and NVIDIA GPUs. Elsewhere there are only ragged_gather, "
-            "ragged_gather_reduce, grouped_gemm and ragged_dot"
+            "ragged_gather_reduce, grouped_gemm and ragged_dot, with no recipe and no quantized operand"
         )
 
     def seen(name: str, array: Array) -> Array:

@@ -56,6 +56,11 @@ def _read(call: Call, values: Sequence[Any]) -> tuple[Groups, dict[str, Any]]:
 
 def _derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, list[Array]]:
     """Each call is linear in each factor, apart from the bias."""
+    if call.is_quantized:
+        raise NotImplementedError(
+            "grouped_gemm: with a recipe or a quantized weight there is a first derivative in reverse mode, "
+            "and no other"
+        )
     groups, fields = _read(call, primals)
     results = primitive(call.operation).bind(*primals, call=call)
     factors = {name: value for name, value in fields.items() if name != "bias"}

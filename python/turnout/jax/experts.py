@@ -19,6 +19,7 @@ from turnout.jax._library import (
     spec,
     split_scalar,
 )
+from turnout.jax._narrow import Weight, as_weight, check_seeded, output_width, seed_operands, weight_fields
 from turnout.jax._primitive import Spec
 from turnout.jax._routing import flat
 
@@ -31,6 +32,7 @@ class _Passes:
 
     options: dict[str, Any]
     transpose_w: bool
+    preactivation_width: int
 
     def _run(self, operation: str, operands: Arrays, results: dict[str, Spec]) -> Arrays:
         return run(operation, operands, results, self.options, _MATRICES if self.transpose_w else ())
@@ -39,12 +41,11 @@ class _Passes:
         return self._run("experts", layer, {"out": like(layer["x"])})
 
     def forward(self, layer: Arrays) -> Arrays:
-        w_up = layer["w_up"]
-        width = w_up.shape[1 if self.transpose_w else 2] if w_up.ndim == 3 else 0
-        preactivation = spec((layer["ids"].size, width * (2 if "w_gate" in layer else 1)), layer["x"].dtype)
+        preactivation = spec((layer["ids"].size, self.preactivation_width), layer["x"].dtype)
         return self._run("experts", layer, {"out": like(layer["x"]), "preactivation": preactivation})
 
     def backward(self, layer: Arrays, results: Arrays, grads: Arrays) -> Arrays:
+        check_seeded("experts", self.options["recipe"], layer)
         down = ["preactivation", "w_down", "b_down"]
         up = ["x", "w_up", "w_gate", "b_up"]
         (up if self.options["weight_inputs"] else down).append("weights")
@@ -54,7 +55,7 @@ class _Passes:
         return found | self._run("experts_up_backward", operands, gradient_specs(layer, *up))
 
 
-def _up_weights(w_up: Array | tuple[Array, Array]) -> dict[str, object]:
+def _up_weights(w_up: Weight | tuple[Weight, Weight]) -> dict[str, object]:
     if not isinstance(w_up, tuple | list):
         return {"w_up": w_up}
     if len(w_up) != 2:
@@ -74,8 +75,8 @@ def experts(
     x: Array,
     ids: Array,
     weights: Array,
-    w_up: Array | tuple[Array, Array],
-    w_down: Array,
+    w_up: Weight | tuple[Weight, Weight],
+    w_down: Weight,
     *,
     b_up: Array | None = None,
     b_down: Array | None = None,
@@ -87,6 +88,8 @@ def experts(
     expert_offset: Scalar = 0,
     batch_invariant: bool = False,
     transpose_w: bool = False,
+    recipe: str | None = None,
+    key: Array | None = None,
 ) -> Array:
     """Each token's weighted sum of its experts' MLPs, with the shape of x.
 
@@ -97,7 +100,8 @@ def experts(
         ids: [..., k]. A slot whose id is not a local expert's adds nothing and gets no gradient.
         weights: [..., k] routing weights, any float type.
         w_up: [E, d, 2n], gates first; a (gate, up) pair of [E, d, n]; or [E, d, n] when not gated.
-        w_down: [E, n, d].
+        w_down: [E, n, d]. Any weight may be `quantize(w_out_in, format, batch_dim=0).mT`, which stays packed
+            and gets no gradient.
         b_up: [E, 2n], or [E, n] when not gated.
         b_down: [E, d].
         activation: the gated "swiglu", "swiglu_oai" and "geglu"; or "gelu", "silu", "relu" and "relu2".
@@ -108,6 +112,8 @@ def experts(
         expert_offset: the id of the first of these E experts; an int or a traced scalar.
         batch_invariant: a token's result has the same bits in any batch, in training and in inference.
         transpose_w: all of `w_up` and `w_down` are [E, out, in]. Nothing is copied.
+        recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of every product.
+        key: the PRNG key by which "nvfp4" rounds gradients. Its backward pass needs one, new at each step.
     """
     alpha, limit = known("experts", "alpha", alpha), known("experts", "limit", limit)
     check_activation_options(activation, alpha, limit)
@@ -119,12 +125,15 @@ def experts(
         "interleaved": interleaved,
         "weight_inputs": weight_inputs,
         "batch_invariant": batch_invariant,
+        "recipe": recipe,
     }
-    matrices = {
-        name: as_array("experts", name, w) for name, w in (_up_weights(w_up) | {"w_down": w_down}).items()
-    }
-    layer = token_rows("experts", x, ids, weights) | matrices | as_arrays("experts", b_up=b_up, b_down=b_down)
-    passes = _Passes(options, bool(transpose_w))
-    return differentiable(layer | offset, passes.infer, passes.backward, passes.forward)["out"].reshape(
-        x.shape
-    )
+    layer = token_rows("experts", x, ids, weights) | as_arrays("experts", b_up=b_up, b_down=b_down)
+    layer |= offset | seed_operands("experts", recipe, key)
+    width = 0
+    for name, given in (_up_weights(w_up) | {"w_down": w_down}).items():
+        w = as_weight("experts", name, given)
+        operands, described = weight_fields("experts", name, w, transpose_w)
+        layer, options = layer | operands, options | described
+        width += 0 if name == "w_down" else output_width(w, transpose_w)
+    passes = _Passes(options, bool(transpose_w), width)
+    return differentiable(layer, passes.infer, passes.backward, passes.forward)["out"].reshape(x.shape)

@@ -7,43 +7,62 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout.jax._library import Scalar, as_array, split_scalar
+from turnout.jax._library import Scalar, as_array, as_arrays, spec, split_scalar
+from turnout.jax._narrow import as_weight, output_width, quantized_fields, seed_operands, weight_fields
+from turnout.jax._narrow_products import NarrowProduct
 from turnout.jax._products import Groups
-from turnout.jax.quantized import GroupedQuantized
+from turnout.jax.quantized import GroupedQuantized, Quantized
 
 
 def grouped_gemm(
     x: Array | GroupedQuantized,
-    w: Array,
+    w: Array | Quantized,
     group_sizes: Array,
     *,
     bias: Array | None = None,
     group_offset: Scalar = 0,
     out_dtype: DTypeLike | None = None,
     transpose_w: bool = False,
+    recipe: str | None = None,
+    key: Array | None = None,
 ) -> Array:
     """Each group of consecutive rows times its own weight: `out[r] = x[r] @ w[g] + bias[g]`, as [rows, out].
 
     Rows outside the G local groups are zero, and x is not read there. Forward mode and derivatives of any
-    order work.
+    order work, except that with a recipe or a quantized weight there is only the first, in reverse mode.
 
     Args:
-        x: [rows, in], bfloat16, float16 or float32. A `GroupedQuantized` is first decoded to w's type.
-        w: [G, in, out], of x's type.
+        x: [rows, in], bfloat16, float16 or float32; or a `GroupedQuantized`, which gets no gradient.
+        w: [G, in, out], of x's type; or `quantize(w_out_in, format, batch_dim=0).mT`, which gets no gradient.
         group_sizes: [all groups], int32 or int64. Sizes may be 0 and need no padding.
         bias: [G, out], any float type, added before the result is rounded.
         group_offset: the group that `w[0]` belongs to; an int or a traced scalar.
-        out_dtype: by default that of x.
+        out_dtype: by default that of x, or of a plain `w` beside a quantized x.
         transpose_w: `w` is [G, out, in]. Nothing is copied.
+        recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of all three passes.
+        key: the PRNG key by which "nvfp4" rounds gradients. Its backward pass needs one, new at each step.
     """
     operation = "grouped_gemm"
-    w = as_array(operation, "w", w)
-    x = x.dequantize(w.dtype) if isinstance(x, GroupedQuantized) else as_array(operation, "x", x)
-    bias = None if bias is None else as_array(operation, "bias", bias)
+    w, transpose_w = as_weight(operation, "w", w), bool(transpose_w)
+    x = x if isinstance(x, GroupedQuantized) else as_array(operation, "x", x)
+    if isinstance(x, GroupedQuantized) and x.row is None:
+        x = x.dequantize(w.dtype if isinstance(w, Array) else None)
+    operands = as_arrays(operation, bias=bias) | seed_operands(operation, recipe, key)
     options, offset = split_scalar("group_offset", group_offset)
-    sizes = {"group_sizes": as_array(operation, "group_sizes", group_sizes)}
-    groups = Groups(sizes | offset, options, bool(transpose_w))
-    return groups.product(x, w, bias, x.dtype if out_dtype is None else out_dtype)
+    groups = {"group_sizes": as_array(operation, "group_sizes", group_sizes)} | offset
+    if out_dtype is None:
+        out_dtype = w.dtype if isinstance(x, GroupedQuantized) and isinstance(w, Array) else x.dtype
+    if recipe is None and isinstance(x, Array) and isinstance(w, Array):
+        return Groups(groups, options, transpose_w).product(x, w, operands.get("bias"), out_dtype)
+
+    x_operands, x_options = ({"x": x}, {}) if isinstance(x, Array) else quantized_fields(operation, "x", x)
+    w_operands, w_options = weight_fields(operation, "w", w, transpose_w)
+    operands |= x_operands | w_operands | groups
+    options |= x_options | w_options | {"recipe": recipe}
+    product = NarrowProduct(
+        options, transpose_w, spec((*x.shape[:1], output_width(w, transpose_w)), out_dtype)
+    )
+    return product(operands)
 
 
 def _as_index(array: Array) -> Array:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from turnout._options import Mode, check_parallel_options, sender_capacity, shard_capacity
-from turnout.jax._library import align, as_array, known
+from turnout.jax._library import align, known
+from turnout.jax._narrow import Weight, as_key, as_weight
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
 from turnout.jax.experts import experts, token_rows
 
@@ -98,8 +99,8 @@ def expert_parallel(
     x: Array,
     ids: Array,
     weights: Array,
-    w_up: Array | tuple[Array, Array],
-    w_down: Array,
+    w_up: Weight | tuple[Weight, Weight],
+    w_down: Weight,
     *,
     group: Hashable,
     mode: Mode = "ring",
@@ -119,7 +120,8 @@ def expert_parallel(
             each slot's row to its expert's shard and back, in equal padded splits.
         capacity_factor: f gives a shard ceil(f * T * k) rows. Without it, "all_to_all" pads every split to
             T * k rows. docs/expert-parallelism.md has the rule by which overflow is dropped.
-        **experts_options: as for `experts`, with this shard's biases.
+        **experts_options: as for `experts`, with this shard's biases. Shards may share a `key`: each
+            draws its own bits from it.
 
     Returns:
         y, with the shape of x, and an int32 scalar: the slots that this shard dropped for lack of capacity.
@@ -132,8 +134,10 @@ def expert_parallel(
     own = _Tokens(**token_rows(operation, x, ids, weights))
     if not jnp.issubdtype(own.weights.dtype, jnp.floating):
         raise TypeError(f"expert_parallel: weights must have a float type, got {own.weights.dtype}")
-    shards, local_experts = _axis_size(group, mode), len(as_array(operation, "w_down", w_down))
+    shards, local_experts = _axis_size(group, mode), as_weight(operation, "w_down", w_down).shape[0]
     offset = jax.lax.axis_index(group) * local_experts
+    if (key := experts_options.get("key")) is not None:
+        experts_options["key"] = jax.random.fold_in(as_key(operation, key), jax.lax.axis_index(group))
     run = functools.partial(experts, w_up=w_up, w_down=w_down, expert_offset=offset, **experts_options)
     shard = _Shard(group, shards, local_experts, offset, run)
     # XLA refuses to all-gather an empty array, and with no slots the modes do not differ.

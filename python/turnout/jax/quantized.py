@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,40 +12,102 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from turnout._quantized_base import Described, Splits
-from turnout._quantized_layout import Layout
-from turnout.jax._library import Arrays, like, run, spec
+from turnout._quantized_layout import Layout, Split
+from turnout._quantized_state import (
+    HEADER,
+    Header,
+    check_parts,
+    layout_of_parts,
+    read_saved_header,
+    take_buffers,
+    write_header,
+)
+from turnout.jax._library import Arrays, as_array, as_arrays, float_type, run, spec
 from turnout.jax._primitive import Spec
 
 
-class QuantizedCopy(NamedTuple):
-    """The row-wise or column-wise copy. docs/formats.md has the shapes."""
-
+class _CopyFields(NamedTuple):
     data: Array
-    """uint8 codes."""
     scale: Array
-    """uint8 block scales, or FP8's float32 factors."""
     amax: Array | None = None
-    """NVFP4's float32 global amax, one per batch or split."""
+
+
+class QuantizedCopy(_CopyFields):
+    """The row-wise or column-wise copy, which unpacks as `data, scale, amax`. docs/formats.md has the shapes.
+
+    Attributes:
+        data: uint8 codes.
+        scale: uint8 block scales, or FP8's float32 factors.
+        amax: NVFP4's float32 global amax, one per batch or split.
+        multiplier, divisor: what an NVFP4 checkpoint has in place of `amax`.
+    """
+
+    multiplier: Array | None = None
+    divisor: Array | None = None
+
+
+def _copy_from(buffers: Arrays) -> QuantizedCopy | None:
+    if not buffers:
+        return None
+    found = QuantizedCopy(buffers["data"], buffers["scale"], buffers.get("amax"))
+    found.multiplier, found.divisor = buffers.get("multiplier"), buffers.get("divisor")
+    return found
 
 
 class _QuantizedBase(Described):
+    """JAX rebuilds a pytree around other arrays: `vmap` and `scan` stack them, and `shard_map` divides or
+    joins their first axis. So the leading axes and the number of batches are read from the buffers."""
+
     def __init__(self, layout: Layout, dtype: DTypeLike, buffers: Mapping[str, Array]) -> None:
-        self._layout, self._dtype, self._buffers = layout, np.dtype(dtype), dict(buffers)
+        self._made_with, self._dtype, self._buffers = layout, np.dtype(dtype), dict(buffers)
+
+    def _codes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape that the first copy's codes have, and the shape that they were made with."""
+        side = self._sides()[0]
+        made = self._made_with.buffers(side == "col")["data"].shape
+        return getattr(self._buffers[f"{side}_data"], "shape", made), made
+
+    @property
+    def _layout(self) -> Layout:  # type: ignore[override]
+        layout, (codes, made) = self._made_with, self._codes()
+        if layout.batch_dim != 0 or len(codes) < len(made):
+            return layout
+        return dataclasses.replace(layout, shape=(codes[-len(made)], *layout.shape[1:]))
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        """The axes that `vmap` or `scan` has put before every buffer's own."""
+        codes, made = self._codes()
+        return codes[: -len(made)]
+
+    def _each(self, operation: str, function: Callable[[Self], Any]) -> Any:
+        """`function` of each element along the first axis of the stack."""
+        if any(buffer.shape[:1] != self._stack[:1] for buffer in self._buffers.values()):
+            shapes = {name: list(buffer.shape) for name, buffer in self._buffers.items()}
+            raise ValueError(f"{operation}: vmap's axis must be the first of every buffer, got {shapes}")
+        return jax.vmap(function)(self)
+
+    def _check_single(self, operation: str, name: str) -> None:
+        if self._stack:
+            raise ValueError(
+                f"{operation}: {name} must be one quantized array, got a stack of {list(self._stack)}: "
+                "use vmap or scan over it, or quantize with batch_dim=0"
+            )
 
     @property
     def row(self) -> QuantizedCopy | None:
         """The copy with blocks along the last axis of the values as they were quantized."""
-        return QuantizedCopy(**self._side("row")) if "row" in self._sides() else None
+        return _copy_from(self._side("row"))
 
     @property
     def col(self) -> QuantizedCopy | None:
         """The copy with blocks down their rows."""
-        return QuantizedCopy(**self._side("col")) if "col" in self._sides() else None
+        return _copy_from(self._side("col"))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the values."""
-        return self._layout.shape
+        return (*self._stack, *self._layout.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -54,6 +116,11 @@ class _QuantizedBase(Described):
 
     def dequantize(self, dtype: DTypeLike | None = None, *, columnwise: bool | None = None) -> Array:
         """The values, of `shape` and by default of `dtype`, from the row-wise copy if there is one."""
+        if self._stack:
+            values: Array = self._each(
+                "dequantize", lambda one: _QuantizedBase.dequantize(one, dtype, columnwise=columnwise)
+            )
+            return values
         layout = self._layout
         out = spec(layout.folded_shape(layout.cols), self._dtype if dtype is None else dtype)
         return self._on_copy("dequantize", self._side_to_decode(columnwise), out).reshape(layout.shape)
@@ -66,25 +133,52 @@ class _QuantizedBase(Described):
         """The same codes with compact scales."""
         return self._with_scales(False)
 
+    def state_dict(self, prefix: str = "") -> Arrays:
+        """Plain arrays for any saver, whose names start with `prefix`. They are those of `turnout.torch`."""
+        self._check_single("state_dict", "self")
+        transposed = isinstance(self, Quantized) and self.transposed
+        header = write_header(Header(self._layout, self._dtype.name, transposed, tuple(self._buffers)))
+        state = {HEADER: jnp.frombuffer(header.encode(), jnp.uint8)} | self._buffers
+        return {prefix + name: array for name, array in state.items()}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Array], prefix: str = "") -> Self:
+        """The reverse of `state_dict`. An error names the array that is missing or does not fit."""
+        kind: Any = Quantized if issubclass(cls, Quantized) else GroupedQuantized
+        header = read_saved_header(state, prefix, kind.__name__)
+        buffers = as_arrays("from_state_dict", **take_buffers(header, state, prefix))
+        extra = header.transposed if kind is Quantized else None
+        restored: Self = kind(header.layout, jnp.dtype(header.dtype), buffers, extra)
+        return restored
+
     def _with_scales(self, swizzled: bool) -> Self:
         if swizzled == self.swizzled:
             return self
+        if self._stack:
+            stacked: Self = self._each("swizzle", lambda one: one._with_scales(swizzled))
+            return stacked
         changed = copy.copy(self)
-        changed._layout = dataclasses.replace(self._layout, swizzled=swizzled)
+        changed._made_with = dataclasses.replace(self._layout, swizzled=swizzled)
         changed._buffers = self._buffers | {
             f"{side}_scale": self._on_copy(
-                "convert_scales", side, like(self._side(side)["scale"]), swizzle=swizzled
+                "convert_scales",
+                side,
+                spec(self._layout.buffers(side == "col")["scale"].shape, jnp.uint8),
+                swizzle=swizzled,
             )
             for side in self._sides()
         }
         return changed
 
-    def _on_copy(self, operation: str, side: str, out: Spec, **options: bool) -> Array:
+    def _fields(self, argument: str, side: str) -> tuple[Arrays, dict[str, Any]]:
+        """One copy as the operands and options of a `turnout_quantized` argument."""
         buffers = {name: b for name, b in self._buffers.items() if name.startswith((side, "offsets"))}
-        fields = self._layout.descriptor("quantized", buffers)
-        operands: Arrays = {
-            f"quantized_{name}": jnp.asarray(fields.pop(f"quantized_{name}")) for name in buffers
-        }
+        options = self._layout.descriptor(argument, buffers)
+        names = [f"{argument}_{name}" for name in buffers]
+        return {name: jnp.asarray(options.pop(name)) for name in names}, options
+
+    def _on_copy(self, operation: str, side: str, out: Spec, **options: bool) -> Array:
+        operands, fields = self._fields("quantized", side)
         return run(operation, operands, {"out": out}, fields | options | {"columnwise": side == "col"})["out"]
 
     def __repr__(self) -> str:
@@ -113,6 +207,39 @@ class Quantized(_QuantizedBase):
         super().__init__(layout, dtype, buffers)
         self._transposed = transposed
 
+    @staticmethod
+    def from_parts(
+        format: str,
+        data: Array,
+        scale: Array,
+        *,
+        block: Sequence[int] | None = None,
+        batch_dim: int | None = None,
+        swizzled: bool = False,
+        amax: Array | None = None,
+        multiplier: Array | None = None,
+        divisor: Array | None = None,
+        dtype: DTypeLike = jnp.bfloat16,
+    ) -> "Quantized":
+        """Wrap a row-wise copy that was quantized elsewhere, such as a checkpoint's.
+
+        Args:
+            data: [..., K] codes, or [..., K/2] for 4 bits; uint8 or the format's float8 type.
+            scale: as `quantize` would give it. Compact scales may be unpadded.
+            amax, multiplier, divisor: NVFP4 takes one, which makes a block's scale `s` into
+                `s * amax / 2688`, `s * multiplier` or `s / divisor`. float32 [batches], or [batches, n] for n
+                equal runs of each batch's rows, such as the gate and up halves of a weight.
+            dtype: what `dequantize` gives by default.
+        """
+        operation = "from_parts"
+        parts = {"data": as_array(operation, "data", data), "scale": as_array(operation, "scale", scale)}
+        parts |= as_arrays(operation, amax=amax, multiplier=multiplier, divisor=divisor)
+        layout = layout_of_parts(format, data.shape, block, batch_dim, swizzled)
+        buffers = {f"row_{name}": jnp.atleast_1d(part) for name, part in parts.items()}
+        check_parts(layout, buffers)
+        buffers = {name: b.view(jnp.uint8) if b.dtype.itemsize == 1 else b for name, b in buffers.items()}
+        return Quantized(layout, float_type(operation, dtype), buffers)
+
     @property
     def batch_dim(self) -> int | None:
         return self._layout.batch_dim
@@ -125,7 +252,7 @@ class Quantized(_QuantizedBase):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the values."""
-        return self._layout.shape_seen(self._transposed)
+        return (*self._stack, *self._layout.shape_seen(self._transposed))
 
     @property
     def mT(self) -> "Quantized":
@@ -159,7 +286,11 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
     @property
     def group_sizes(self) -> Array:
         """int32 [splits]."""
-        return jnp.diff(self.offsets[0])
+        return jnp.diff(self.offsets[..., 0, :])
+
+    def _splits(self) -> list[Split]:
+        self._check_single("indexing", "a GroupedQuantized")
+        return super()._splits()
 
     def _part(self, layout: Layout, buffers: Mapping[str, Array]) -> Quantized:
         return Quantized(layout, self._dtype, buffers)

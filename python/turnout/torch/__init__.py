@@ -2,6 +2,7 @@
 
 from turnout.torch.batched import batched_gemm
 from turnout.torch.batched_linear import BatchedLinear, MXFP8Weight
+from turnout.torch.checkpoints import load_experts
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
 from turnout.torch.experts import experts
 from turnout.torch.gemm import grouped_gemm, grouped_mm
@@ -36,6 +37,7 @@ __all__ = [
     "experts",
     "grouped_gemm",
     "grouped_mm",
+    "load_experts",
     "load_quantized",
     "plan",
     "quantize",

@@ -14,7 +14,6 @@ from turnout.torch._arguments import check_tensor
 from turnout.torch._quant_ops import dequantize_op
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
-RECIPES = ("mxfp8", "nvfp4", "fp8", "fp8_block")
 _GLOBAL_KINDS = ("amax", "multiplier", "divisor")
 
 
@@ -25,12 +24,6 @@ class Operand(NamedTuple):
     scheme: str = ""
     scale: Tensor | None = None
     global_scale: Tensor | None = None
-
-
-def check_recipe(operation: str, recipe: str | None) -> None:
-    if recipe is not None and (not isinstance(recipe, str) or recipe not in RECIPES):
-        choices = ", ".join(map(repr, RECIPES))
-        raise ValueError(f"{operation}: recipe must be None or one of {choices}, got {recipe!r}")
 
 
 def draw_seed(recipe: str | None, device: torch.device) -> Tensor | None:

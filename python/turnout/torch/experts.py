@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import check_activation_options, check_token_shapes
+from turnout._options import check_activation_options, check_recipe, check_token_shapes
 from turnout.torch._arguments import check_tensors
-from turnout.torch._operands import Operand, check_recipe, draw_seed, put_quantized, weight_operand
+from turnout.torch._operands import Operand, draw_seed, put_quantized, weight_operand
 from turnout.torch._operator import Library, Operator, split_scalar
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.quantized import Quantized

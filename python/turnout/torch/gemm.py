@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._options import check_recipe
 from turnout.torch._arguments import check_tensors
 from turnout.torch._operands import (
     Operand,
-    check_recipe,
     dequantize_splits,
     draw_seed,
     put_quantized,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from turnout.torch._operands import check_recipe
+from turnout._options import check_recipe
 from turnout.torch._training import main_grad_of
 from turnout.torch.gemm import grouped_gemm
 

@@ -10,8 +10,16 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from turnout._quantized_base import Described, Splits
-from turnout._quantized_layout import Layout, check_rank, choose_block
-from turnout._quantized_state import HEADER, Header, check_buffers, read_header, take_buffers, write_header
+from turnout._quantized_layout import Layout
+from turnout._quantized_state import (
+    HEADER,
+    Header,
+    check_parts,
+    layout_of_parts,
+    read_saved_header,
+    take_buffers,
+    write_header,
+)
 from turnout.torch._quant_ops import convert_scales_op, dequantize_op
 
 _COPY_FIELDS = ("data", "scale", "amax", "multiplier", "divisor")
@@ -46,18 +54,6 @@ def _on_its_own(buffer: Tensor) -> Tensor:
     if buffer.is_contiguous() and buffer.untyped_storage().nbytes() == buffer.nbytes:
         return buffer
     return buffer.clone(memory_format=torch.contiguous_format)
-
-
-def read_saved_header(state: Mapping[str, Any], prefix: str) -> Header:
-    name = prefix + HEADER
-    if name not in state:
-        raise ValueError(f"{name} is missing, so the quantized tensor cannot be read")
-    stored = state[name]
-    if isinstance(stored, Tensor):
-        if stored.dtype != torch.uint8 or stored.ndim != 1:
-            raise ValueError(f"{name} must be a uint8 vector, got {stored.dtype} {list(stored.shape)}")
-        stored = bytes(stored.tolist())
-    return read_header(stored, name)
 
 
 class _QuantizedBase(Described):
@@ -142,10 +138,8 @@ class _QuantizedBase(Described):
         self._restore(state, "")
 
     def _restore(self, state: Mapping[str, Any], prefix: str) -> None:
-        header = read_saved_header(state, prefix)
-        kind: Any = Quantized if header.layout.splits is None else GroupedQuantized
-        if not isinstance(self, kind):
-            raise ValueError(f"{prefix}{HEADER} is that of a {kind.__name__}, not a {type(self).__name__}")
+        kind: Any = Quantized if isinstance(self, Quantized) else GroupedQuantized
+        header = read_saved_header(state, prefix, kind.__name__)
         buffers = take_buffers(header, state, prefix)
         extra = header.transposed if kind is Quantized else None
         kind.__init__(self, header.layout, getattr(torch, header.dtype), buffers, extra)
@@ -216,13 +210,10 @@ class Quantized(_QuantizedBase):
                 raise TypeError(f"from_parts: {name} must be a tensor, got {type(buffer).__name__}")
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise TypeError(f"from_parts: dtype must be bfloat16, float16 or float32, got {dtype!r}")
-        block = choose_block("from_parts", format, block)
-        check_rank("from_parts", "data", tuple(data.shape), batch_dim)
-        shape = (*data.shape[:-1], data.shape[-1] * (2 if format.endswith("fp4") else 1))
-        layout = Layout(format, block, bool(swizzled), False, batch_dim, shape)
+        layout = layout_of_parts(format, data.shape, block, batch_dim, swizzled)
         buffers = {f"row_{name}": torch.atleast_1d(t.detach()) for name, t in given.items() if t is not None}
         if not torch.compiler.is_compiling():
-            check_buffers(layout, buffers, lambda name: f"from_parts: {name.removeprefix('row_')}")
+            check_parts(layout, buffers)
         buffers = {name: t.view(torch.uint8) if t.dtype in _BYTE_FLOATS else t for name, t in buffers.items()}
         return Quantized(layout, dtype, buffers)
 

@@ -1,0 +1,87 @@
+"""The grouped product with quantized operands or a recipe, and its gradients."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from turnout.jax._library import Arrays, align, differentiable, like, run, spec
+from turnout.jax._narrow import check_seeded
+from turnout.jax._primitive import Spec
+from turnout.jax._products import Groups
+
+
+def _starting_with(fields: dict[str, Any], *prefixes: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name.startswith(prefixes)}
+
+
+@dataclass(frozen=True)
+class NarrowProduct:
+    """The calls of the C API, on operands that have its fields' names."""
+
+    options: dict[str, Any]
+    transpose_w: bool
+    out: Spec
+
+    def forward(self, operands: Arrays) -> Arrays:
+        return run("grouped_gemm", operands, {"out": self.out}, self.options, ["w"] * self.transpose_w)
+
+    def _input_grad(self, operands: Arrays, grad: Array) -> Array:
+        others = {name: array for name, array in operands.items() if name != "bias"} | {"x": grad}
+        options = self.options | {"input_gradient": True, "quantized_w_transposed": None}
+        transposed = [] if self.transpose_w else ["w"]
+        return run("grouped_gemm", others, {"out": like(operands["x"])}, options, transposed)["out"]
+
+    def _rows(self, operands: Arrays) -> Array:
+        """x, for the gradient of a plain weight. A quantized one is decoded to that weight's type."""
+        if "x" in operands:
+            return operands["x"]
+        buffers, described = (
+            {
+                name.replace("_x_", "_"): value
+                for name, value in _starting_with(fields, "quantized_x_").items()
+            }
+            for fields in (operands, self.options)
+        )
+        out = spec((described["quantized_rows"], described["quantized_cols"]), operands["w"].dtype)
+        return run("dequantize", buffers, {"out": out}, described)["out"]
+
+    def _groups(self, operands: Arrays) -> Groups:
+        return Groups(
+            _starting_with(operands, "group_"), _starting_with(self.options, "group_"), self.transpose_w
+        )
+
+    def backward(self, operands: Arrays, results: Arrays, grads: Arrays) -> Arrays:
+        recipe, grad, groups = self.options["recipe"], grads["out"], self._groups(operands)
+        check_seeded("grouped_gemm", recipe, operands)
+        found = {}
+        if "x" in operands:
+            found["grad_x"] = self._input_grad(operands, grad.astype(operands["x"].dtype))
+        if "w" in operands:
+            w, seed = operands["w"], _starting_with(operands, "seed_")
+            by_recipe = Groups(groups.operands | seed, groups.options | {"recipe": recipe}, self.transpose_w)
+            found["grad_w"] = by_recipe.weight_grad(self._rows(operands), grad.astype(w.dtype), w)
+        if "bias" in operands:
+            found["grad_bias"] = groups.bias_grad(grad, operands["bias"])
+        return found
+
+    def __call__(self, operands: Arrays) -> Array:
+        if self.options["recipe"] is not None or "w" not in operands:
+            return differentiable(operands, self.forward, self.backward)["out"]
+
+        # Only x is quantized, so the derivatives, of any order, are those of a plain product.
+        @jax.custom_jvp
+        def product(operands: Arrays) -> Array:
+            return self.forward(operands)["out"]
+
+        def derivative(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Array, Array]:
+            (operands,), (changes,) = primals, tangents
+            groups = self._groups(operands)
+            change = groups.product(self._rows(operands), changes["w"], None, self.out.dtype)
+            if "bias" in changes:
+                change += groups.spread(changes["bias"], len(change), self.out.dtype)
+            return product(operands), change
+
+        product.defjvp(derivative)
+        return product(align(operands))

@@ -1,0 +1,48 @@
+"""Quantized experts from other libraries' checkpoints."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._checkpoint_experts import Framework, read_experts
+from turnout._safetensors import Stored
+from turnout.torch.quantized import Quantized
+
+
+def _tensor(stored: Stored, dtype: torch.dtype | None, device: torch.device | str | int) -> Tensor:
+    own = getattr(torch, stored.dtype)
+    flat = torch.frombuffer(stored.data, dtype=own) if stored.data else torch.empty(0, dtype=own)
+    return flat.view(stored.shape).to(dtype or own).to(device)
+
+
+def load_experts(
+    path: str | os.PathLike[str],
+    layer: int | str,
+    *,
+    experts: range | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | int = "cpu",
+) -> dict[str, Any]:
+    """One layer's quantized experts as keywords: `experts(x, ids, weights, **load_experts(path, 0))`.
+
+    It reads GPT-OSS's MXFP4, ModelOpt's and compressed-tensors' NVFP4 and DeepSeek's block FP8, and keeps
+    every code and scale as stored. An error names the tensor that is missing, cut off or misshapen.
+
+    Args:
+        path: a safetensors file, an index of shards, or a model's folder.
+        layer: its number, or the name of its experts, such as "model.layers.3.mlp.experts".
+        experts: load only this run of them. The result then has their "expert_offset".
+        dtype: of the activations, which the biases are converted to.
+
+    Returns:
+        "w_up" [E, d, 2n] and "w_down" [E, n, d] as `Quantized`, and "b_up" [E, 2n] and "b_down" [E, d] if
+        there are biases. GPT-OSS's layout also sets its activation's options; for the others pass your own,
+        unless the activation is "swiglu". Block FP8 gives a (gate, up) pair where 128 does not divide n.
+    """
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"load_experts: dtype must be bfloat16, float16 or float32, got {dtype!r}")
+    tensor = functools.partial(_tensor, device=device)
+    return read_experts(path, layer, experts, Framework(tensor, Quantized.from_parts, torch.float32, dtype))

@@ -1,0 +1,193 @@
+import json
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, PREFIX, make_layer, save_shards
+from tests.pytorch.checks import assert_close
+from turnout.torch import experts, load_experts
+
+
+def decoded(w):
+    return (
+        torch.cat([decoded(half) for half in w], -1) if isinstance(w, tuple) else w.dequantize(torch.float32)
+    )
+
+
+def assert_exact(loaded, values):
+    for name, want in values.items():
+        got = decoded(loaded[name]) if name.startswith("w_") else loaded[name].float()
+        assert torch.equal(got.cpu(), torch.from_numpy(want)), name
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(tensors):
+        save_file(tensors, tmp_path / "model.safetensors")
+        return tmp_path / "model.safetensors"
+
+    return save
+
+
+@pytest.mark.parametrize("width", [128, 96])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layer_loads_exactly_and_runs(layout, width, device, tmp_path):
+    tensors, values = make_layer(layout, width)
+    loaded = load_experts(save_shards(tensors, tmp_path), 1, device=device)
+    assert_exact(loaded, values)
+    weights, ids = torch.rand(33, EXPERTS, device=device).topk(2)
+    x = torch.randn(33, HIDDEN, device=device).bfloat16()
+    plain = loaded | {name: torch.from_numpy(value).to(device) for name, value in values.items()}
+    assert_close(experts(x, ids, weights, **loaded), experts(x.float(), ids, weights, **plain), roundings=3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_runs_of_experts_add_up_to_the_layer(layout, saved):
+    path = saved(make_layer(layout)[0])
+    weights, ids = torch.rand(9, EXPERTS).topk(2)
+    x = torch.randn(9, HIDDEN)
+    first, rest, whole = (
+        experts(x, ids, weights, **load_experts(path, PREFIX, experts=run, dtype=torch.float32))
+        for run in (range(1), range(1, EXPERTS), None)
+    )
+    assert_close(first + rest, whole)
+
+
+def test_gpt_oss_takes_its_activation_from_the_configuration(saved, tmp_path):
+    saved(make_layer("gpt_oss")[0])
+    (tmp_path / "config.json").write_text('{"swiglu_limit": 3}', encoding="utf-8-sig")
+    options = {name: value for name, value in load_experts(tmp_path, 1).items() if name[1] != "_"}
+    assert options == {"activation": "swiglu_oai", "interleaved": True, "limit": 3.0}
+    for value in ("null", "NaN", '"7"'):
+        (tmp_path / "config.json").write_text(f'{{"swiglu_limit": {value}}}')
+        with pytest.raises(ValueError, match="swiglu_limit must be a positive number"):
+            load_experts(tmp_path, 1)
+
+
+@pytest.mark.parametrize("names", [("w1", "w3", "w2"), ("up_proj", "down_proj")])
+def test_mixtral_names_and_experts_with_no_gate(names, saved):
+    tensors, values = make_layer("modelopt", names=names)
+    assert_exact(load_experts(saved(tensors), 1), values)
+
+
+def test_biases_and_bfloat16_block_scales(saved):
+    tensors, values = make_layer("deepseek")
+    for name in [name for name in tensors if name.endswith("scale_inv")]:
+        tensors[name] = tensors[name].astype(ml_dtypes.bfloat16)
+    widened = {name: t.astype(np.float32) if "scale" in name else t for name, t in tensors.items()}
+    values = {name: decoded(w).numpy() for name, w in load_experts(saved(widened), 1).items()}
+    values["b_up"] = np.arange(EXPERTS * 256, dtype=np.float32).reshape(EXPERTS, 256)
+    for expert, (gate, up) in enumerate(values["b_up"].reshape(EXPERTS, 2, 128)):
+        tensors |= {f"{PREFIX}{expert}.gate_proj.bias": gate, f"{PREFIX}{expert}.up_proj.bias": up}
+    assert_exact(load_experts(saved(tensors), 1, dtype=torch.float32), values)
+
+
+def test_shards_load_with_no_index_and_other_layers_shards_need_not_exist(tmp_path):
+    tensors, values = make_layer("modelopt")
+    index = save_shards(tensors, tmp_path) / "model.safetensors.index.json"
+    listed = json.loads(index.read_text())
+    listed["weight_map"]["model.layers.11.mlp.experts.0.down_proj.weight"] = "absent.safetensors"
+    index.write_text(json.dumps(listed))
+    assert_exact(load_experts(index, 1), values)
+    with pytest.raises(FileNotFoundError, match=r"11\.mlp\.experts\.0\..* is missing"):
+        load_experts(tmp_path, 11)
+    index.unlink()
+    assert_exact(load_experts(tmp_path, 1), values)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_missing_or_misshapen_tensor_is_named(layout, saved):
+    tensors, _ = make_layer(layout, 32)
+    for name in [name for name in tensors if "input" not in name and f"{PREFIX}1." not in name]:
+        with pytest.raises(ValueError, match=f"{re.escape(name)} is missing"):
+            load_experts(saved({key: tensor for key, tensor in tensors.items() if key != name}), 1)
+        for wrong in (np.stack([tensors[name]] * 2), tensors[name].astype(np.int16)):
+            with pytest.raises(ValueError, match=f"{re.escape(name)} must"):
+                load_experts(saved(tensors | {name: wrong}), 1)
+
+
+def test_a_truncated_shard_names_the_tensor(tmp_path):
+    save_shards(make_layer("compressed_tensors")[0], tmp_path)
+    shard = tmp_path / "model-00002-of-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-5])
+    with pytest.raises(ValueError, match=f"00002.safetensors is truncated: it lacks 5 bytes of {PREFIX}"):
+        load_experts(tmp_path, 1)
+
+
+def test_the_configuration_shows_that_the_last_expert_is_missing(saved, tmp_path):
+    saved(make_layer("deepseek")[0])
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"n_routed_experts": EXPERTS + 1}}))
+    with pytest.raises(ValueError, match=rf"experts\.{EXPERTS}\.gate_proj\.weight_scale_inv is missing"):
+        load_experts(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "message"),
+    [
+        (f"{PREFIX}0.up_proj.pre_quant_scale", {}, "pre_quant_scale is no part of a layout"),
+        ("mtp.layers.1.mlp.experts.0.up_proj.weight", {}, "layer 1 has several experts"),
+        (
+            "other",
+            {"layer": 0},
+            "no experts in layer 0; it has 1 layers, such as 'model.layers.1.mlp.experts'",
+        ),
+        ("other", {"layer": "model.layers.0"}, "no experts in layer 'model.layers.0'"),
+        ("other", {"experts": range(2, 4)}, r"a run of the layer's 3, got range\(2, 4\)"),
+    ],
+)
+def test_what_cannot_be_loaded_is_refused(saved, extra, options, message):
+    path = saved(make_layer("modelopt", 32)[0] | {extra: np.ones(1)})
+    with pytest.raises(ValueError, match=message):
+        load_experts(path, **{"layer": 1} | options)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        ('{"weight_map": {', "is not valid JSON"),
+        ("{}", "has no 'weight_map'"),
+        ('{"weight_map": {"a": "../model.safetensors"}}', "a file in its own folder for a"),
+    ],
+)
+def test_a_damaged_index_is_refused(tmp_path, index, message):
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(ValueError, match=message):
+        load_experts(tmp_path, 1)
+
+
+@pytest.mark.parametrize("name", ["modelopt_nvfp4", "compressed_tensors_nvfp4", "deepseek_fp8"])
+def test_the_peers_projections(name, vectors, saved):
+    """Each becomes the down projection of one expert."""
+    case = load_file(vectors / "formats" / f"ckpt_{name}.safetensors")
+    down = {key: tensor for key, tensor in case.items() if key.startswith("weight")}
+    hidden, width = case["y"].shape
+    if name == "deepseek_fp8":
+        down["weight"] = down["weight"].view(ml_dtypes.float8_e4m3fn)
+        up = {key: tensor.T.copy() for key, tensor in down.items()}
+    else:
+        shapes = {"weight_scale": (width, -(-hidden // 16))}
+        up = {
+            k: np.zeros(shapes.get(k, (width, hidden // 2)), np.uint8) if t.ndim == 2 else t
+            for k, t in down.items()
+        }
+    tensors = {f"0.{p}_proj.{key}": t for p, own in (("up", up), ("down", down)) for key, t in own.items()}
+    assert_exact(load_experts(saved(tensors), ""), {"w_down": case["y"].T[None]})
+
+
+def test_the_peers_gpt_oss_projection(vectors, saved):
+    case = load_file(vectors / "formats" / "ckpt_gptoss_mxfp4.safetensors")
+    blocks, scales, y = (np.concatenate([case[key]] * 32, 1) for key in ("blocks", "scales", "y"))
+    count, hidden, width = y.shape
+    tensors = {
+        "down_proj_blocks": blocks,
+        "down_proj_scales": scales,
+        "down_proj_bias": np.zeros((count, hidden), np.float32),
+        "gate_up_proj_blocks": np.zeros((count, 2 * width, hidden // 32, 16), np.uint8),
+        "gate_up_proj_scales": np.zeros((count, 2 * width, hidden // 32), np.uint8),
+        "gate_up_proj_bias": np.zeros((count, 2 * width), np.float32),
+    }
+    assert_exact(load_experts(saved(tensors), ""), {"w_down": y.mT})
