@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from turnout import _C
+from turnout._options import RECIPES
 
 _PACKAGE = Path(_C.__file__).parent
 _OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "matplotlib")
@@ -44,6 +45,13 @@ def _driver_version() -> str:
         ]
     except (OSError, subprocess.SubprocessError, IndexError):
         return "unknown to nvidia-smi"
+
+
+def _recipes(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(RECIPES):
+        raise argparse.ArgumentTypeError(f"must be one or more of {','.join(RECIPES)}, got {text}")
+    return names
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -112,6 +120,7 @@ def _demo(arguments: argparse.Namespace) -> int:
         steps=arguments.steps,
         seed=arguments.seed,
         frozen_control=arguments.frozen_control,
+        recipes=arguments.recipe,
         plot=arguments.plot,
     )
     return 0
@@ -126,6 +135,14 @@ def _add_demo_arguments(demo: argparse.ArgumentParser) -> None:
     demo.add_argument("--device", choices=["cpu", "cuda"], help="by default, the GPU if there is one")
     demo.add_argument("--steps", type=_positive, help="training steps of each run")
     demo.add_argument("--seed", type=int, default=0, help="of the initial weights and the batches")
+    demo.add_argument(
+        "--recipe",
+        type=_recipes,
+        action="extend",
+        default=[],
+        metavar="NAME,...",
+        help=f"train with each of these beside unquantized turnout: {','.join(RECIPES)}",
+    )
     demo.add_argument("--frozen-control", action="store_true", help="add a run whose experts do not learn")
     demo.add_argument("--plot", type=_plot_file, default="demo.png", metavar="FILE", help="default: demo.png")
 

@@ -3,16 +3,20 @@
     import turnout.hf
     model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="turnout")
 
-The model and its checkpoints stay as they are, and its weights are read in place.
+The model and its checkpoints stay as they are, and its weights are read in place. GPT-OSS's MXFP4 experts
+stay packed. "turnout_mxfp8" runs the experts by that recipe, and there is such a name for each.
 """
 
+import functools
 import inspect
 from typing import Any
 
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
+from turnout import _hf_mxfp4
 from turnout._hf_gates import fused_options
+from turnout._options import RECIPES
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
 from turnout.torch._training import is_autocasting
 
@@ -43,13 +47,13 @@ def _has_norm(module: Any) -> bool:
     return getattr(module, "has_post_expert_norm", False)
 
 
-def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor, recipe: str | None) -> Tensor:
     """Our products and row moves, around the module's own gate and norm."""
     (w_up, b_up), (w_down, b_down) = _projections(module)
     slots = plan(ids, w_up.shape[0])
-    rows = grouped_gemm(dispatch(x, slots), w_up, slots.group_sizes, bias=b_up)
+    rows = grouped_gemm(dispatch(x, slots), w_up, slots.group_sizes, bias=b_up, recipe=recipe)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = grouped_gemm(rows, w_down, slots.group_sizes, bias=b_down)
+    rows = grouped_gemm(rows, w_down, slots.group_sizes, bias=b_down, recipe=recipe)
     if _has_norm(module):
         expert_of_row = ids.flatten()[slots.order].clamp(0, w_up.shape[0] - 1)
         rows = module._apply_post_expert_norm(rows, expert_of_row)
@@ -57,7 +61,12 @@ def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 
 def _experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    recipe: str | None = None,
 ) -> Tensor:
     """[T, d] from tokens [T, d] and their choices [T, k]. An id past the local experts is a dropped slot."""
     for flag, default in _UNKNOWN_FLAGS.items():
@@ -68,10 +77,15 @@ def _experts_forward(
 
     options = None if _has_norm(module) else fused_options(module)
     if options is None:
-        y = _unfused(module, x, top_k_index, top_k_weights)
+        y = _unfused(module, x, top_k_index, top_k_weights, recipe)
     else:
-        y = experts(x, top_k_index, top_k_weights, w_up, w_down, b_up=b_up, b_down=b_down, **options)
+        y = experts(
+            x, top_k_index, top_k_weights, w_up, w_down, b_up=b_up, b_down=b_down, recipe=recipe, **options
+        )
     return y.to(hidden_states.dtype)
 
 
 ExpertsInterface.register("turnout", _experts_forward)
+for _recipe in RECIPES:
+    ExpertsInterface.register(f"turnout_{_recipe}", functools.partial(_experts_forward, recipe=_recipe))
+_hf_mxfp4.register()

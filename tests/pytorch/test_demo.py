@@ -65,6 +65,16 @@ def test_training_follows_the_stock_experts_and_the_control_does_not(demo, tmp_p
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_recipes_train_beside_unquantized_turnout(demo):
+    status, output = demo("--steps", "2", "--recipe", "mxfp8,nvfp4", "--recipe", "fp8")
+    plain, *quantized = losses_by_step(output)[2]
+    assert (status, len({plain, *quantized})) == (0, 4)
+    gaps = re.findall(r"(\w+): the final loss is (\S+)% from unquantized turnout's, within (\d)%", output)
+    assert [(name, bound) for name, _, bound in gaps] == [("mxfp8", "2"), ("nvfp4", "5"), ("fp8", "2")]
+    for (_, gap, _), loss in zip(gaps, quantized, strict=True):
+        assert float(gap) == pytest.approx(100 * (loss / plain - 1), abs=0.01)
+
+
 def test_fine_tuning_a_checkpoint(demo, tmp_path):
     status, output = demo("--steps", "3", "--model", save_checkpoint("granitemoe", tmp_path / "model"))
     losses = losses_by_step(output)

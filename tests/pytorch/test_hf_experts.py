@@ -18,6 +18,7 @@ from transformers.integrations import moe
 import turnout.hf
 from tests.pytorch.checks import assert_close
 from turnout._hf_gates import fused_options
+from turnout.torch import experts
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, TOKENS = 4, 16, 24, 2, 19
 MANUAL_PAGE = Path(__file__).parents[2] / "docs" / "transformers.md"
@@ -94,6 +95,14 @@ def assert_matches(module, reference, device="cpu"):
 
 def test_the_classes_are_found():
     assert len(CLASSES) >= 55
+
+
+def test_the_manual_lists_every_model():
+    listed, found = MANUAL_PAGE.read_text("utf-8"), {module.split(".")[2] for module in CLASSES.values()}
+    newest = re.findall(r"Version (\d+)\.(\d+) adds", listed)[-1]
+    if [int(part) for part in transformers.__version__.split(".")[:2]] > [int(part) for part in newest]:
+        pytest.skip("a transformers newer than the manual's list")
+    assert not {model for model in found if f"`{model}`" not in listed}
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -248,6 +257,23 @@ def test_float32_tokens_with_bfloat16_products(biased, device, parameters, autoc
     assert (got["y"].dtype, got["x"].dtype, got["down_proj"].dtype) == (x.dtype, x.dtype, parameters)
     for name in want:
         assert_close(got[name], want[name], roundings=6, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "fp8", "fp8_block"])
+def test_an_implementation_for_each_recipe(biased, device, recipe):
+    x, ids, weights = random_inputs(device)
+    got, plain = (results(biased, name, x, ids, weights) for name in (f"turnout_{recipe}", "turnout"))
+    for name in ("y", "x", "down_proj"):
+        assert (
+            0.005
+            < (got[name] - plain[name]).norm() / plain[name].norm()
+            < (0.7 if recipe == "nvfp4" else 0.3)
+        )
+    if options := fused_options(biased):
+        options |= {"b_up": biased.gate_up_proj_bias, "b_down": biased.down_proj_bias, "recipe": recipe}
+        assert torch.equal(
+            got["y"], experts(x, ids, weights, biased.gate_up_proj, biased.down_proj, **options)
+        )
 
 
 def test_weights_are_not_copied(biased, device):

@@ -97,9 +97,8 @@ def test_from_pretrained(tmp_path):
     assert_same_step(ours, eager, "cpu")
 
 
-def test_generate_with_a_static_cache_compiles_whole(device):
+def assert_static_cache_compiles_whole(ours, eager, device):
     """On a GPU the decoding step is also replayed as a CUDA graph."""
-    ours, eager = both_models("qwen3_moe", device)
     backend = {"backend": "aot_eager", "mode": None} if device.type == "cpu" else {"mode": "reduce-overhead"}
     compile_config = transformers.CompileConfig(fullgraph=True, **backend)
     compile_config._compile_all_devices = True
@@ -110,3 +109,7 @@ def test_generate_with_a_static_cache_compiles_whole(device):
     assert torch.equal(tokens, generate(eager, prompt))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_generate_with_a_static_cache_compiles_whole(device):
+    assert_static_cache_compiles_whole(*both_models("qwen3_moe", device), device)

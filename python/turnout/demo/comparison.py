@@ -1,7 +1,8 @@
-"""Trains one model from one seed with turnout and with the stock experts, and reports both."""
+"""Trains one model from one seed with turnout, then with the stock experts or recipes, and reports each."""
 
 import gc
 import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from turnout.demo.text import Corpus
 from turnout.demo.training import Run, expert_load, train
 
 _AGREEMENT = 0.02
+_AGREEMENT_IN_4_BITS = 0.05
 
 
 def _load(setup: Setup, device: torch.device, seed: int, implementation: str | None) -> Model:
@@ -47,19 +49,22 @@ def _print_summary(runs: dict[str, Run]) -> None:
 
     print("\nHeld-out loss")
     row("step", list(runs))
-    for step in runs["stock"].held_out_loss:
+    for step in runs["turnout"].held_out_loss:
         row(str(step), [f"{run.held_out_loss[step]:.4f}" for run in runs.values()])
     row("tokens/s", [f"{run.tokens_per_second:,.0f}" for run in runs.values()])
     print()
+    baseline, whose = (
+        ("stock", "the stock experts'") if "stock" in runs else ("turnout", "unquantized turnout's")
+    )
     for name, run in runs.items():
-        if name != "stock":
-            gap = run.final_loss / runs["stock"].final_loss - 1
-            verdict = "within" if abs(gap) <= _AGREEMENT else "outside"
-            print(
-                f"{name}: the final loss is {gap:+.2%} from the stock experts', {verdict} {_AGREEMENT:.0%}."
-            )
-    speed = runs["turnout"].tokens_per_second / runs["stock"].tokens_per_second
-    print(f"The whole model trains at {speed:.2f} times the stock speed.")
+        if name != baseline:
+            gap = run.final_loss / runs[baseline].final_loss - 1
+            bound = _AGREEMENT_IN_4_BITS if name == "nvfp4" else _AGREEMENT
+            verdict = "within" if abs(gap) <= bound else "outside"
+            print(f"{name}: the final loss is {gap:+.2%} from {whose}, {verdict} {bound:.0%}.")
+    if baseline == "stock":
+        speed = runs["turnout"].tokens_per_second / runs["stock"].tokens_per_second
+        print(f"The whole model trains at {speed:.2f} times the stock speed.")
 
 
 def compare(
@@ -70,6 +75,7 @@ def compare(
     steps: int | None,
     seed: int,
     frozen_control: bool,
+    recipes: Sequence[str],
     plot: Path,
 ) -> dict[str, Run]:
     """Run the demo. The arguments are those of the command line."""
@@ -94,10 +100,14 @@ def compare(
     load, sample = expert_load(model, setup, corpus), _sample(model, setup, corpus)
     del model
 
-    model = _load(setup, place, seed, None)
-    print(f"\nWith the stock experts ({model.config._experts_implementation}):", flush=True)
-    runs["stock"] = train(model, setup, corpus, seed)
-    del model
+    for name in dict.fromkeys(recipes) or ["stock"]:
+        model = _load(setup, place, seed, f"turnout_{name}" if recipes else None)
+        experts = (
+            f"the {name} recipe" if recipes else f"the stock experts ({model.config._experts_implementation})"
+        )
+        print(f"\nWith {experts}:", flush=True)
+        runs[name] = train(model, setup, corpus, seed)
+        del model
 
     if frozen_control:
         model = _load(setup, place, seed, "turnout")

@@ -1,5 +1,6 @@
 """The demo's picture: loss curves beside the load on each expert."""
 
+import itertools
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from turnout.demo.training import Run
 def save_plot(runs: dict[str, Run], load: Tokens, path: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     curves, heat_map = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    for (name, run), style in zip(runs.items(), ("o-", "x--", "s:"), strict=False):
+    for (name, run), style in zip(runs.items(), itertools.cycle(("o-", "x--", "s:")), strict=False):
         (line,) = curves.plot(list(run.held_out_loss), list(run.held_out_loss.values()), style, label=name)
         curves.plot(run.training_loss, color=line.get_color(), alpha=0.25, linewidth=0.7)
     curves.set(title="Held-out loss (training loss is faint)", xlabel="step", ylabel="nats per token")

@@ -1,0 +1,132 @@
+"""Keeps GPT-OSS's MXFP4 experts packed when `from_pretrained` is given one of turnout's implementations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from turnout._checkpoint_experts import check_gpt_oss
+from turnout._quantized_state import layout_of_parts
+from turnout._safetensors import Entry, list_tensors
+from turnout.torch import Quantized, experts
+from turnout.torch._training import autocast
+
+_PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+class PackedExperts(nn.Module):
+    """`GptOssExperts` with the checkpoint's own tensors as parameters. Codes and scales are frozen."""
+
+    def __init__(self, dense: Any) -> None:
+        super().__init__()
+        self.config, self.num_experts = dense.config, dense.num_experts
+        self.alpha, self.limit = dense.alpha, dense.limit
+        for name in _PROJECTIONS:
+            weight = getattr(dense, name)
+            count, inputs, outputs = weight.shape
+            scales = (count, outputs, inputs // 32)
+            for part, shape in (("blocks", (*scales, 16)), ("scales", scales)):
+                codes = nn.Parameter(weight.new_empty(shape, dtype=torch.uint8), requires_grad=False)
+                self.register_parameter(f"{name}_{part}", codes)
+            self.register_parameter(f"{name}_bias", getattr(dense, f"{name}_bias"))
+
+    def _weight(self, name: str) -> Quantized:
+        """As `from_parts(...).mT` without its checks, which `experts` repeats and which slow decoding."""
+        codes, scales = getattr(self, f"{name}_blocks").flatten(-2), getattr(self, f"{name}_scales")
+        layout = layout_of_parts("mxfp4", codes.shape, None, 0, False)
+        return Quantized(layout, torch.bfloat16, {"row_data": codes, "row_scale": scales}, transposed=True)
+
+    def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
+        """[T, d] from tokens [T, d] and their choices [T, k]."""
+        if (implementation := self.config._experts_implementation) != "turnout":
+            raise ValueError(_refusal(implementation))
+        x = autocast(hidden_states)
+        w_up, w_down = (self._weight(name) for name in _PROJECTIONS)
+        b_up, b_down = (getattr(self, f"{name}_bias").to(x.dtype) for name in _PROJECTIONS)
+        gate = {"activation": "swiglu_oai", "interleaved": True, "alpha": self.alpha, "limit": self.limit}
+        y = experts(x, router_indices, routing_weights, w_up, w_down, b_up=b_up, b_down=b_down, **gate)
+        return y.to(hidden_states.dtype)
+
+
+def _refusal(implementation: str) -> str:
+    return (
+        f"turnout.hf: packed MXFP4 experts need experts_implementation='turnout', got {implementation!r}. "
+        "For any other, load them with quantization_config=Mxfp4Config(dequantize=True)"
+    )
+
+
+def _find(stored: dict[str, Entry], module: str, base_prefix: str, tensor: str) -> Entry:
+    """A model may be loaded with or without the head that it was saved with."""
+    name = f"{module}.{tensor}"
+    for candidate in (name, f"{base_prefix}.{name}", name.removeprefix(f"{base_prefix}.")):
+        if candidate in stored:
+            return stored[candidate]
+    raise ValueError(f"{name} is missing from the checkpoint")
+
+
+class PackedQuantizer(HfQuantizer):
+    """Has transformers load and save the experts' tensors as they are."""
+
+    serialized_names: ClassVar[dict[str, list[str]]] = {  # type: ignore[misc]
+        name: [f"{name}_blocks", f"{name}_scales"] for name in _PROJECTIONS
+    }
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
+        # transformers would only warn of a missing tensor, and leave it uninitialized.
+        files = [file for file in checkpoint_files or () if str(file).endswith(".safetensors")]
+        stored = {name: entry for file in files for name, entry in list_tensors(file).items()}
+        skipped = getattr(self.quantization_config, "modules_to_not_convert", None)
+        for name, module in list(model.named_modules()):
+            if type(module).__name__ == "GptOssExperts" and should_convert_module(name, skipped):
+                if files:
+                    check_gpt_oss(functools.partial(_find, stored, name, model.base_model_prefix))
+                model.set_submodule(name, PackedExperts(module))
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        """Lets `Trainer` train the unquantized parameters, with no adapter."""
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+_Stock: Any = AUTO_QUANTIZER_MAPPING["mxfp4"]
+
+
+class _Undecided(_Stock):  # type: ignore[misc]
+    """transformers makes and validates a quantizer before it shows it the model. This one waits for the
+    model, and then becomes either turnout's or transformers' own."""
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        self._environment = args, kwargs
+
+    def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        environment = self.__dict__.pop("_environment", ((), {}))
+        implementation = str(model.config._experts_implementation)
+        is_packed = self.pre_quantized and not self.quantization_config.dequantize
+        is_ours = is_packed and implementation.startswith("turnout") and model.config.model_type == "gpt_oss"
+        if is_ours and implementation != "turnout":
+            raise ValueError(_refusal(implementation))
+        self.__class__ = PackedQuantizer if is_ours else _Stock  # type: ignore[assignment]
+        self.validate_environment(*environment[0], **environment[1])
+        self.preprocess_model(model, *args, **kwargs)
+
+
+def register() -> None:
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = _Undecided
