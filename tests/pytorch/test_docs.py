@@ -8,7 +8,19 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("batched", "formats", "moe", "pytorch", "router", "transformers")),
+    *(
+        f"docs/{name}.md"
+        for name in (
+            "batched",
+            "checkpoints",
+            "formats",
+            "moe",
+            "pytorch",
+            "router",
+            "transformer-engine",
+            "transformers",
+        )
+    ),
 ]
 
 

@@ -67,6 +67,34 @@ def test_out_dtype_and_autocast(device, mode):
     assert a.grad.dtype == b.grad.dtype == torch.float32
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_as_torchtitan_calls_it(device, compiled):
+    """Float32 parameters [E, out, in] are cast and transposed for each call, and the rows end in padding."""
+
+    def swiglu(multiply, rows, gate, up, down):
+        return multiply(torch.nn.functional.silu(multiply(rows, gate)) * multiply(rows, up), down)
+
+    def ours(counts, *tensors):
+        offs = torch.cumsum(counts, 0, dtype=torch.int32)
+        return swiglu(
+            lambda a, w: grouped_mm(a.bfloat16(), w.bfloat16().transpose(-2, -1), offs=offs), *tensors
+        )
+
+    def loop(a, w):
+        return torch.cat([*(a[s] @ w[g].T for g, s in enumerate(GROUPS)), a.new_zeros(8, w.shape[1])])
+
+    shapes = [(208, 32), (4, 48, 32), (4, 48, 32), (4, 32, 48)]
+    tensors = [(0.3 * torch.randn(s, device=device)).bfloat16().float().requires_grad_() for s in shapes]
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    tensors[0].data[200:] = torch.nan
+    function = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    got, want = function(torch.tensor(ENDS, device=device).diff(), *tensors), swiglu(loop, *wide)
+    grad = torch.randn_like(got)
+    grads = torch.autograd.grad(got, tensors, grad), torch.autograd.grad(want, wide, grad.double())
+    for got_each, want_each in [(got, want), *zip(*grads, strict=True)]:
+        assert_close(got_each, want_each, roundings=4, dtype=torch.bfloat16)
+
+
 def test_bias_and_rows_past_the_last_end(device):
     a, b, offs = operands("2d-3d", device, torch.float32)
     bias = torch.randn(4, 16, device=device)

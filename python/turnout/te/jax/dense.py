@@ -9,20 +9,13 @@ from jax.typing import DTypeLike
 
 from turnout.jax import gemm
 from turnout.jax._library import as_array, spec
+from turnout.jax._narrow import check_seeded, seed_operands
 from turnout.jax._products import Groups
+from turnout.te.jax.quantize import as_quantizer_set
 
 __all__ = ["grouped_dense", "grouped_gemm"]
 
 ContractingDims = tuple[Sequence[int], Sequence[int]]
-
-
-def _refuse_quantizers(operation: str, quantizer_set: Any) -> None:
-    if quantizer_set is not None and any(
-        getattr(quantizer_set, n, True) is not None for n in ("x", "kernel", "dgrad")
-    ):
-        raise NotImplementedError(
-            f"{operation}: quantizer_set must be None or hold no quantizer, got {quantizer_set!r}"
-        )
 
 
 def _contracted_axes(contracting_dims: ContractingDims, lhs: Array, rhs: Array) -> tuple[int, int]:
@@ -59,12 +52,14 @@ def grouped_gemm(
     | [M, K] | [G, K, N] | ((1,), (1,))     | [M, N]    | [G, N], and a scalar  |
     | [M, K] | [M, N]    | ((0,), (0,))     | [G, K, N] | refused               |
 
-    A matrix may also come transposed, with its other axis contracted, at the cost of a copy.
+    A matrix may also come transposed, with its other axis contracted, at the cost of a copy. With
+    quantizers, the last mode takes `rhs` for a gradient and has no derivative.
     """
     operation = "grouped_gemm"
-    _refuse_quantizers(operation, quantizer_set)
     lhs, rhs = as_array(operation, "lhs", lhs), as_array(operation, "rhs", rhs)
     left, right = _contracted_axes(contracting_dims, lhs, rhs)
+    sizes = as_array(operation, "group_sizes", group_sizes)
+    quantizers = as_quantizer_set(operation, quantizer_set, len(rhs) if rhs.ndim == 3 else sizes.size)
     if rhs.ndim == 3:
         return gemm.grouped_gemm(
             lhs if left == 1 else lhs.T,
@@ -74,6 +69,8 @@ def grouped_gemm(
             group_offset=0 if group_offset is None else group_offset,
             out_dtype=preferred_element_type,
             transpose_w=right == 2,
+            recipe=quantizers.recipe,
+            key=quantizers.key,
         )
     for name, value in (("bias", bias), ("group_offset", group_offset)):
         if value is not None:
@@ -81,11 +78,11 @@ def grouped_gemm(
                 f"grouped_gemm: {name} must be None in weight-gradient mode (rhs of 2 axes), got one"
             )
     x, y = (lhs if left == 0 else lhs.T), (rhs if right == 0 else rhs.T)
-    sizes = as_array(operation, "group_sizes", group_sizes)
     dtype = x.dtype if preferred_element_type is None else preferred_element_type
-    return Groups({"group_sizes": sizes}, {}, False).weight_grad(
-        x, y, spec((sizes.size, x.shape[1], y.shape[1]), dtype)
-    )
+    operands = {"group_sizes": sizes} | seed_operands(operation, quantizers.recipe, quantizers.key)
+    check_seeded(operation, quantizers.recipe, operands)
+    groups = Groups(operands, {"recipe": quantizers.recipe}, False)
+    return groups.weight_grad(x, y, spec((sizes.size, x.shape[1], y.shape[1]), dtype))
 
 
 def grouped_dense(
@@ -101,7 +98,6 @@ def grouped_dense(
     kernel_fsdp_info: tuple[str | None, int] = (None, -1),
 ) -> Array:
     """`x[r] @ kernel[g] + bias[g]` for the rows of each group g, from [M, K], [G, K, N] and [G, N]."""
-    _refuse_quantizers("grouped_dense", quantizer_set)
     if kernel_fsdp_info[0] is not None:
         raise NotImplementedError(
             f"grouped_dense: kernel_fsdp_info must name no axis, got {kernel_fsdp_info}"
@@ -109,5 +105,13 @@ def grouped_dense(
     if as_array("grouped_dense", "kernel", kernel).ndim != 3:
         raise ValueError(f"grouped_dense: kernel must have 3 axes, got {list(kernel.shape)}")
     return grouped_gemm(
-        x, kernel, group_sizes, contracting_dims, bias, precision, preferred_element_type, group_offset
+        x,
+        kernel,
+        group_sizes,
+        contracting_dims,
+        bias,
+        precision,
+        preferred_element_type,
+        group_offset,
+        quantizer_set,
     )

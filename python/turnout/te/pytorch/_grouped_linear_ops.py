@@ -1,0 +1,160 @@
+"""The three passes of `GroupedLinear`, and where its weight gradient goes."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from turnout import _C
+from turnout.te.pytorch._stacking import joined_view, stacked
+from turnout.torch import Quantized
+
+
+@dataclass(frozen=True)
+class Call:
+    """All of a call that has no gradient."""
+
+    sizes: Tensor
+    recipe: str | None
+    seed: Tensor | None
+    weights: Sequence[Tensor]
+    """The parameters: [out, in] for each group, or one [G, out, in]."""
+    into_main_grad: bool
+    is_first_microbatch: bool | None
+    deferred: deque[Callable[[], None]] | None
+    """Takes the weight gradient's work, if that is delayed."""
+    dgrad_out: Tensor | None
+
+
+def _weight_fields(w: Tensor | Quantized, transposed: bool) -> dict[str, Any]:
+    if isinstance(w, Tensor):
+        return {"w": w.mT if transposed else w}
+    return w._layout.descriptor("quantized_w", w._buffers) | {"quantized_w_transposed": transposed}
+
+
+def _main_grad(weight: Any) -> Tensor:
+    """Megatron's FSDP allocates it on demand."""
+    found = (
+        weight.get_main_grad() if hasattr(weight, "__fsdp_param__") else getattr(weight, "main_grad", None)
+    )
+    if not isinstance(found, Tensor) or (found.shape, found.device) != (weight.shape, weight.device):
+        got = f"{list(found.shape)} on {found.device}" if isinstance(found, Tensor) else repr(found)
+        raise ValueError(
+            "GroupedLinear: fuse_wgrad_accumulation needs each weight's main_grad to be a tensor "
+            f"{list(weight.shape)} on {weight.device}, got {got}"
+        )
+    return found
+
+
+def _placeholder(weight: Any) -> Tensor | None:
+    """Megatron's hooks need autograd to see some gradient, which they then leave alone."""
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    allocate = torch.zeros if getattr(weight, "zero_out_wgrad", False) else torch.empty
+    return allocate(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
+@dataclass(frozen=True)
+class _WeightGradient:
+    call: Call
+    x: Tensor
+    grad_out: Tensor
+
+    def _write(self, target: Tensor, accumulate: bool) -> None:
+        fields = {"group_sizes": self.call.sizes, "recipe": self.call.recipe, "seed_tensor": self.call.seed}
+        _C.grouped_gemm_weight_grad(
+            x=self.x, grad_out=self.grad_out, grad_w=target.mT, accumulate=accumulate, **fields
+        )
+
+    def compute(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """One for each parameter."""
+        whole = self.x.new_empty((len(self.call.sizes), self.grad_out.shape[1], self.x.shape[1]), dtype=dtype)
+        self._write(whole, False)
+        return [whole] if self.call.weights[0].ndim == 3 else whole.unbind()
+
+    def add_to_grad(self) -> None:
+        for weight, grad in zip(self.call.weights, self.compute(self.call.weights[0].dtype), strict=True):
+            if weight.requires_grad:
+                weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+
+    def add_to_main_grad(self) -> None:
+        """The product writes to the buffers themselves where they are one tensor that it can add to."""
+        weights, is_first = self.call.weights, self.call.is_first_microbatch is True
+        targets = {i: _main_grad(weight) for i, weight in enumerate(weights) if weight.requires_grad}
+        adds = [not (is_first or getattr(weight, "overwrite_main_grad", False)) for weight in weights]
+        if len(targets) == len(weights) and len(set(adds)) == 1:
+            whole = targets[0] if targets[0].ndim == 3 else joined_view(list(targets.values()))
+            if whole is not None and (whole.dtype == torch.float32 or not adds[0]):
+                return self._write(whole, adds[0])
+        grads = self.compute(torch.float32)
+        for add, write in ((True, torch._foreach_add_), (False, torch._foreach_copy_)):
+            if chosen := [i for i in targets if adds[i] == add]:
+                write([targets[i] for i in chosen], [grads[i] for i in chosen])
+
+    def for_autograd(self) -> Sequence[Tensor | None]:
+        """Computes or defers it, and returns what autograd is to see."""
+        call = self.call
+        if call.deferred is not None:
+            call.deferred.append(self.add_to_main_grad if call.into_main_grad else self.add_to_grad)
+        elif call.into_main_grad:
+            self.add_to_main_grad()
+        else:
+            return self.compute(call.weights[0].dtype)
+        return [_placeholder(w) if call.into_main_grad and w.requires_grad else None for w in call.weights]
+
+
+class GroupedLinearFunction(torch.autograd.Function):
+    """`w` is the weights' values, [G, out, in]. `parameters` are `call.weights`, then any biases."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor | Quantized, out: Tensor | None, call: Call, *parameters: Tensor
+    ) -> Tensor:
+        weights, biases = parameters[: len(call.weights)], parameters[len(call.weights) :]
+        if out is None:
+            out = x.new_empty((len(x), w.shape[1]))
+        else:
+            ctx.mark_dirty(out)
+        bias = stacked(biases, 2) if biases else None
+        _C.grouped_gemm(
+            x=x, group_sizes=call.sizes, bias=bias, out=out, recipe=call.recipe, **_weight_fields(w, True)
+        )
+        ctx.call, ctx.biases, ctx.quantized = call, biases, w if isinstance(w, Quantized) else None
+        # The parameters are saved so that autograd notices a change to them.
+        needs_x = any(weight.requires_grad for weight in weights)
+        ctx.save_for_backward(
+            x if needs_x else None, w if isinstance(w, Tensor) else None, call.sizes, *weights
+        )
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        call, biases = ctx.call, ctx.biases
+        x, plain, sizes, *_ = ctx.saved_tensors
+        w = ctx.quantized if plain is None else plain
+        grad_out = grad_out.contiguous()
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            # Autograd adopts a gradient without a copy only if nothing else refers to that tensor object.
+            grad_x = (
+                grad_out.new_empty((len(grad_out), w.shape[2]))
+                if call.dgrad_out is None
+                else call.dgrad_out.detach()
+            )
+            fields = {"recipe": call.recipe, "input_gradient": True, "seed_tensor": call.seed}
+            _C.grouped_gemm(x=grad_out, group_sizes=sizes, out=grad_x, **fields, **_weight_fields(w, False))
+        grad_weights: Sequence[Tensor | None] = [None] * len(call.weights)
+        if x is not None:
+            grad_weights = _WeightGradient(call, x.detach(), grad_out).for_autograd()
+        grad_biases: Sequence[Tensor | None] = [None] * len(biases)
+        if any(bias.requires_grad for bias in biases):
+            whole = grad_out.new_empty((len(sizes), grad_out.shape[1]), dtype=biases[0].dtype)
+            _C.grouped_gemm_weight_grad(grad_out=grad_out, group_sizes=sizes, grad_bias=whole)
+            grad_biases = [whole] if biases[0].ndim == 2 else whole.unbind()
+        return grad_x, None, None, None, *grad_weights, *grad_biases
