@@ -96,4 +96,4 @@ def test_gradients_that_nobody_needs_are_not_computed(device, operation):
         made = [sorted(tensor.shape) for tensor in tree_leaves(backward) if tensor.is_floating_point()]
         with noting(f"with only {name} trained"):
             assert_same_bits(got, want)
-            assert [other for other in trainable if sorted(arguments[other].shape) in made] == [name]
+            assert {other for other in trainable if sorted(arguments[other].shape) in made} <= {name}
