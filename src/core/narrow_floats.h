@@ -85,10 +85,6 @@ TURNOUT_HOST_DEVICE float decode_fp8(uint32_t code) {
   }
 }
 
-TURNOUT_HOST_DEVICE float decode_e2m1(uint32_t code) {
-  return to_float(Float16{static_cast<uint16_t>((code & 7U) << 9 | (code & 8U) << 12)}) * 0x1p14F;
-}
-
 // Of the two low bytes.
 template <typename Fp8>
 TURNOUT_HOST_DEVICE void decode_fp8_pair(uint32_t codes, float& low, float& high) {

@@ -157,8 +157,8 @@ TURNOUT_CPU_CLONES void decode_tile(const DequantizeJob& job, const Tile& tile) 
 
 template <Family kFamily, Walk kWalk, typename T>
 TURNOUT_CPU_CLONES void decode_squares(const DequantizeJob& job, const Tile& tile) {
-  for (int index = 0; index < kSquaresPerTile; ++index)
-    Square<kFamily, kWalk, T>(tile, index).dequantize(job, tile.part);
+  const Squares<kFamily, kWalk, T> squares(job, tile.part);
+  for (int index = 0; index < kSquaresPerTile; ++index) squares.dequantize(tile, index);
 }
 
 }  // namespace

@@ -7,7 +7,9 @@
 namespace turnout::quant {
 namespace {
 
-constexpr int kThreads = kSquaresPerTile;
+constexpr int kThreads = 256;
+// Two squares each: finding a tile takes nearly as many instructions as a square.
+constexpr int kSquareThreads = kSquaresPerTile / 2;
 
 __device__ __forceinline__ int own_band(const QuantizedTensor& tensor) {
   return blockIdx.x / tensor.tiles_per_band();
@@ -27,28 +29,32 @@ __device__ __forceinline__ void prefetch_row_codes(const QuantizedTensor& tensor
     ptx::prefetch_l2(from.codes + (tile.row + row) * from.pitch + byte);
 }
 
-__device__ __forceinline__ Tile begin_tile(const DequantizeJob& job) {
+__device__ __forceinline__ Tile begin_tile(const DequantizeJob& job, int threads) {
   Tile tile = own_tile(job.from);
-  clear_after_splits(job, own_band(job.from), tile.col, threadIdx.x, kThreads);
+  clear_after_splits(job, own_band(job.from), tile.col, threadIdx.x, threads);
   tile.part = job.written(tile.part);
   return tile;
 }
 
 template <Family kFamily, Walk kWalk, typename T>
-__global__ void __launch_bounds__(kThreads, 4) dequantize_squares(DequantizeJob job) {
+__global__ void __launch_bounds__(kSquareThreads, 8) dequantize_squares(DequantizeJob job) {
   job.from.format.family = kFamily;
   job.out.first.dtype = kFloatType<T>;
   job.as_stored = kWalk == Walk::kTransposed;
   ptx::await_previous_kernel();
-  const Tile tile = begin_tile(job);
-  Square<kFamily, kWalk, T>(tile, threadIdx.x).dequantize(job, tile.part);
+  const Tile tile = begin_tile(job, kSquareThreads);
+  if (tile.part.rows == 0) return;
+  const Squares<kFamily, kWalk, T> squares(job, tile.part);
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index < kSquaresPerTile; index += kSquareThreads)
+    squares.dequantize(tile, index);
 }
 
 template <Family kFamily>
 __global__ void __launch_bounds__(kThreads, 4) dequantize_tiles(DequantizeJob job) {
   job.from.format.family = kFamily;  // now a constant, which folds the layout's branches
   ptx::await_previous_kernel();
-  const Tile tile = begin_tile(job);
+  const Tile tile = begin_tile(job, kThreads);
   if (tile.part.rows == 0) return;
   if (job.columnwise) return dequantize_columns<kFamily>(job, tile, threadIdx.x, kThreads);
   prefetch_row_codes(job.from, tile);
@@ -67,7 +73,7 @@ void run_on_gpu(void* stream, const DequantizeJob& job) {
   const cuda::LaunchShape shape{.blocks = job.from.tiles(), .threads = kThreads};
   if (can_take_squares(job)) {
     return dispatch_squares(job, [&]<Family kFamily, Walk kWalk, typename T>() {
-      cuda::launch(dequantize_squares<kFamily, kWalk, T>, shape, stream, job);
+      cuda::launch(dequantize_squares<kFamily, kWalk, T>, {shape.blocks, kSquareThreads}, stream, job);
     });
   }
   dispatch_family(job.from.format.family,

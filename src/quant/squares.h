@@ -32,7 +32,9 @@ inline bool can_take_squares(const DequantizeJob& job) {
                              (job.exact && job.exact_parts == nullptr) ||
                              (copy.global_kind != GlobalScale::kDivisor &&
                               (copy.global.cols == 1 || from.rows / copy.global.cols % kSquareSide == 0));
-  return aligned && simple_global && size_of(job.out.first.dtype) == 2 &&
+  const bool short_steps = max_of(max_of(job.out.first.row_stride, copy.codes.first.row_stride),
+                                  copy.scales.first.row_stride) <= UINT32_MAX;
+  return aligned && short_steps && simple_global && size_of(job.out.first.dtype) == 2 &&
          (!from.format.transposes(job.columnwise) || job.as_stored);
 }
 
@@ -56,94 +58,85 @@ TURNOUT_HOST_DEVICE uint32_t round_pair(float low, float high) {
 #endif
 }
 
+// The squares of one part.
 template <Family kFamily, Walk kWalk, typename T>
-class Square {
+class Squares {
  public:
+  TURNOUT_HOST_DEVICE Squares(const DequantizeJob& job, const Part& part)
+      : decoder_(job.from, part, kWalk != Walk::kRows, job.is_exact(part)),
+        out_(static_cast<T*>(job.out.first.data) + part.index * job.out.stride +
+             part.first_row * job.out.first.row_stride),
+        out_pitch_(static_cast<uint32_t>(job.out.first.row_stride)),
+        rows_(part.rows),
+        cols_(job.from.cols),
+        e5m2_(element_bits(kFamily) == 8 && job.from.format.e5m2) {}
+
   // Consecutive squares lie along a row of the output. Where codes are transposed only four do, so that a
   // warp moves whole sectors on both sides.
-  TURNOUT_HOST_DEVICE Square(const Tile& tile, uint32_t index) {
-    const bool turned = kWalk == Walk::kTransposed;
-    row_ = tile.row +
-           kSquareSide * static_cast<int>(turned ? index / 4 % kSquaresPerSide : index / kSquaresPerSide);
-    col_ = tile.col +
-           kSquareSide * static_cast<int>(turned ? index / 64 * 4 + index % 4 : index % kSquaresPerSide);
-    rows_ = tile.part.rows - row_;
-  }
-
-  TURNOUT_HOST_DEVICE void dequantize(const DequantizeJob& job, const Part& part) {
-    if (rows_ <= 0 || col_ >= job.from.cols) return;
-    const Decoder<kFamily> decoder(job.from, part, kWalk != Walk::kRows, job.is_exact(part));
-    load(decoder);
-    if (element_bits(kFamily) == 8 && job.from.format.e5m2) return store<E5M2>(job.out, part);
-    store<E4M3>(job.out, part);
+  TURNOUT_HOST_DEVICE void dequantize(const Tile& tile, uint32_t index) const {
+    const int row = tile.row + kSquareSide * static_cast<int>(kTurned ? index / 4 % kSquaresPerSide
+                                                                      : index / kSquaresPerSide);
+    const int col = tile.col + kSquareSide * static_cast<int>(kTurned ? index / 64 * 4 + index % 4
+                                                                      : index % kSquaresPerSide);
+    if (row >= rows_ || col >= cols_) return;
+    // Transposed codes come in whole runs.
+    if (kTurned || rows_ - row >= kSquareSide) return move<kSquareSide>(row, col);
+    if constexpr (!kTurned) {
+      for (int single = row; single < rows_; ++single) move<1>(single, col);
+    }
   }
 
  private:
+  static constexpr bool kTurned = kWalk == Walk::kTransposed;
   using Codes = Words<kSquareSide * element_bits(kFamily) / 8>;
 
-  TURNOUT_HOST_DEVICE void load(const Decoder<kFamily>& decoder) {
-    const int line = kWalk == Walk::kRows ? row_ : col_;
-    const int element = kWalk == Walk::kRows ? col_ : row_;
-    const PartCopy& from = decoder.source();
-    const bool turned = kWalk == Walk::kTransposed;
-    const uint8_t* codes =
-        from.codes + (turned ? col_ : row_) * from.pitch + (turned ? row_ : col_) * element_bits(kFamily) / 8;
-    const auto* scales = decoder.stored_scale(line, element);
-    const int64_t scale_step = decoder.scale_step();
-    uint32_t stored[kSquareSide];
+  // kRows rows of eight values.
+  template <int kRows>
+  TURNOUT_HOST_DEVICE void move(uint32_t row, uint32_t col) const {
+    constexpr int kLines = kWalk == Walk::kRows ? kRows : kSquareSide;
+    const auto line = static_cast<int>(kWalk == Walk::kRows ? row : col);
+    const auto pitch = static_cast<uint32_t>(decoder_.source().pitch);
+    const auto scale_step = static_cast<uint32_t>(decoder_.scale_step());
+    const uint8_t* first_codes = decoder_.source().codes + uint64_t{kTurned ? col : row} * pitch +
+                                 (kTurned ? row : col) / (8 / element_bits(kFamily));
+    const auto* first_scale = decoder_.stored_scale(line, static_cast<int>(kWalk == Walk::kRows ? col : row));
+    Codes codes[kSquareSide];
+    uint32_t stored[kLines];
     TURNOUT_UNROLL
-    for (int i = 0; i < kSquareSide; ++i, codes += from.pitch, scales += scale_step) {
-      codes_[i] = turned || i < rows_ ? load_aligned<Codes>(codes) : Codes{};
-      stored[i] = kWalk != Walk::kRows || i < rows_
-                      ? load_aligned<typename Decoder<kFamily>::StoredScale>(scales)
-                      : 0;
-    }
-    const auto to_scale = decoder.multiplying_rule(line);
+    for (uint64_t i = 0; i < kRows; ++i) codes[i] = load_aligned<Codes>(first_codes + i * pitch);
     TURNOUT_UNROLL
-    for (int i = 0; i < kSquareSide; ++i) scales_[i] = to_scale(stored[i]);
-  }
+    for (uint64_t i = 0; i < kLines; ++i)
+      stored[i] = load_aligned<typename Decoder<kFamily>::StoredScale>(first_scale + i * scale_step);
 
-  template <typename Fp8>
-  TURNOUT_HOST_DEVICE void store(const MatrixStack& values, const Part& part) const {
-    const int64_t pitch = values.first.row_stride;
-    T* out = static_cast<T*>(values.first.data) + part.index * values.stride +
-             (part.first_row + row_) * pitch + col_;
-    Words<16> rows[kSquareSide];
-    TURNOUT_UNROLL
-    for (int i = 0; i < kSquareSide; i += 2) {
-      float first[kSquareSide];
-      float second[kSquareSide];
-      decode<Fp8>(i, first);
-      decode<Fp8>(i + 1, second);
+    const auto to_scale = decoder_.multiplying_rule(line);
+    const auto store = [&]<typename Fp8>() {
+      float decoded[kSquareSide][kSquareSide];
       TURNOUT_UNROLL
-      for (int j = 0; j < kSquareSide; ++j) {
-        if (kWalk == Walk::kTransposed) {
-          rows[j].words[i / 2] = round_pair<T>(first[j], second[j]);
-        } else if (j % 2 == 0) {
-          rows[i].words[j / 2] = round_pair<T>(first[j], first[j + 1]);
-          rows[i + 1].words[j / 2] = round_pair<T>(second[j], second[j + 1]);
-        }
+      for (int i = 0; i < kRows; ++i) decode_codes<kFamily, Fp8>(codes[i], decoded[i]);
+      T* out = out_ + uint64_t{row} * out_pitch_ + col;
+      TURNOUT_UNROLL
+      for (uint64_t i = 0; i < kRows; ++i) {
+        const auto value = [&](uint64_t j) {
+          return rounded_product(kTurned ? decoded[j][i] : decoded[i][j],
+                                 to_scale(stored[kWalk == Walk::kRows ? i : j]));
+        };
+        Words<16> pairs;
+        TURNOUT_UNROLL
+        for (uint64_t j = 0; j < kSquareSide / 2; ++j)
+          pairs.words[j] = round_pair<T>(value(2 * j), value(2 * j + 1));
+        store_aligned(out + i * out_pitch_, pairs);
       }
-    }
-    TURNOUT_UNROLL
-    for (int i = 0; i < kSquareSide; ++i, out += pitch) {
-      if (i < rows_) store_aligned(out, rows[i]);
-    }
+    };
+    if (e5m2_) return store.template operator()<E5M2>();
+    store.template operator()<E4M3>();
   }
 
-  template <typename Fp8>
-  TURNOUT_HOST_DEVICE void decode(int index, float (&values)[kSquareSide]) const {
-    decode_codes<kFamily, Fp8>(codes_[index], values);
-    TURNOUT_UNROLL
-    for (int j = 0; j < kSquareSide; ++j)
-      values[j] = rounded_product(values[j], scales_[kWalk == Walk::kColumns ? j : index]);
-  }
-
-  int row_;
-  int col_;
-  int rows_;  // of the part, from row_ on
-  Codes codes_[kSquareSide] = {};
-  float scales_[kSquareSide] = {};
+  Decoder<kFamily> decoder_;
+  T* out_;
+  uint32_t out_pitch_;
+  int rows_;
+  int cols_;
+  bool e5m2_;
 };
 
 }  // namespace turnout::quant

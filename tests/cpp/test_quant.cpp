@@ -60,6 +60,13 @@ TEST(NarrowFloats, E4M3) { check_fp8<E4M3>(grid_of(127, 3, 7)); }
 
 TEST(NarrowFloats, E5M2) { check_fp8<E5M2>(grid_of(124, 2, 15)); }
 
+float decode_e2m1(uint32_t code) {
+  float low = 0;
+  float high = 0;
+  decode_e2m1_pair(code, 0, low, high);
+  return low;
+}
+
 TEST(NarrowFloats, E2M1) {
   const auto encode = [](float value) {
     const float values[8] = {0, 0, 0, value};

@@ -49,6 +49,20 @@ def test_any_shape_and_type_matches_the_reference(device, format, options):
 
 
 @recipes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_results_are_the_float32_ones_rounded(device, format, options, dtype):
+    """Widths that are multiples of 8 take another kernel for them."""
+    x = uneven(2, 141, 200, device=device)
+    x[0, 3, 5], x[1, 140] = torch.inf, 2.0**-130
+    quantized = quantize(x, format, columnwise=True, batch_dim=0, **options)
+    for columnwise in (False, True):
+        want = quantized.dequantize(torch.float32, columnwise=columnwise).to(dtype)
+        torch.testing.assert_close(
+            quantized.dequantize(dtype, columnwise=columnwise), want, rtol=0, atol=0, equal_nan=True
+        )
+
+
+@recipes
 def test_each_copy_is_the_same_alone(device, format, options):
     x = uneven(150, 160, device=device)
     both = buffers_of(quantize(x, format, columnwise=True, **options))
