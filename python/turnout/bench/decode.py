@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,25 @@ from turnout.bench import timing
 from turnout.bench.peers import torch_experts
 from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
-from turnout.bench.workloads import Layer, byte_floor, expert_weights, normal, routing, verify
+from turnout.bench.workloads import (
+    Layer,
+    byte_floor,
+    expert_weights,
+    normal,
+    quantized_weight,
+    routing,
+    verify,
+)
 from turnout.torch import experts
 
 DECODE_LAYERS = ("qwen3-30b", "gpt-oss-20b", "deepseek-shard")
+# Each format's options, and how many times faster than BF16 it must be at 16 and 64 tokens.
+_FORMATS: dict[str, tuple[dict[str, Any], float]] = {
+    "block FP8": ({"format": "fp8", "block": (128, 128)}, 1.6),
+    "MXFP8": ({"format": "mxfp8"}, 1.6),
+    "MXFP4": ({"format": "mxfp4"}, 2.2),
+    "NVFP4": ({"format": "nvfp4"}, 2.2),
+}
 
 
 def weight_copies(layer: Layer, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -87,6 +103,39 @@ def decoding(bench: Bench) -> None:
     arguments = Batches.random(replace(layer, tokens=1), [expert_weights(layer, bench.device)]).arguments[0]
     host_times = [_host_microseconds(bench, partial(f, *arguments)) for f in (experts, torch_experts)]
     bench.table("Host time of an eager call, µs", ["turnout", "torch"]).add("qwen3-30b, T = 1", *host_times)
+
+
+def _forward(batches: Batches, weights: list[Any], index: int) -> Tensor:
+    return experts(*batches.arguments[index][:3], *weights[index % len(weights)])
+
+
+@suite("decode-quantized")
+def quantized_decoding(bench: Bench) -> None:
+    table = bench.table("Decoding with quantized weights in a graph, speed / BF16", [*_FORMATS, "BF16 µs"])
+    host_times = []
+    counted: dict[str, list[float]] = {name: [] for name in _FORMATS}
+    for layer in bench.layers(*DECODE_LAYERS):
+        plain = weight_copies(layer, bench.device)
+        weights: dict[str, list[Any]] = {"BF16": plain}
+        for name, (options, _) in _FORMATS.items():
+            weights[name] = [[quantized_weight(w, **options) for w in pair] for pair in plain]
+        for tokens in (1, 16) if bench.tiny else (1, 16, 64, 256):
+            label = f"{layer.name}, T = {tokens}"
+            batches = Batches.random(replace(layer, tokens=tokens), plain)
+            calls = {name: partial(_forward, batches, copies) for name, copies in weights.items()}
+            for name in _FORMATS:
+                want = torch_experts(*batches.arguments[0][:3], *(w.dequantize() for w in weights[name][0]))
+                verify(f"{label}, {name}", calls[name](0), want)
+            seconds = bench.race_in_graphs(calls, len(batches.arguments))
+            table.add(label, *(seconds["BF16"] / seconds[name] for name in _FORMATS), 1e6 * seconds["BF16"])
+            for name in _FORMATS if tokens in (16, 64) else ():
+                counted[name].append(seconds["BF16"] / seconds[name])
+            if (layer.name, tokens) == ("qwen3-30b", 1):
+                host_times = [_host_microseconds(bench, partial(call, 0)) for call in calls.values()]
+    for name, (_, least) in _FORMATS.items():
+        speed = statistics.geometric_mean(counted[name])
+        bench.require(f"{name}, speed / BF16 at 16 and 64 tokens, geometric mean", speed, at_least=least)
+    bench.table("Host time of an eager call, µs", ["BF16", *_FORMATS]).add("qwen3-30b, T = 1", *host_times)
 
 
 @suite("sweep")

@@ -90,8 +90,7 @@ def grouped_gemms(bench: Bench) -> None:
     )
     for layer in bench.layers():
         sizes = group_sizes(routing(layer, bench.device)[0], layer.experts)
-        shapes = {"up": (layer.hidden, 2 * layer.width), "down": (layer.width, layer.hidden)}
-        for side, (fan_in, fan_out) in shapes.items():
+        for side, (fan_in, fan_out) in layer.projections.items():
             projection = Projection.random(sizes, layer.slots, fan_in, fan_out)
             teraflops = 2e-12 * layer.slots * fan_in * fan_out
             for pass_name, contenders in projection.passes().items():

@@ -54,10 +54,12 @@ class Step:
         gradients = torch.autograd.grad(y, list(leaves.values()), self.grad_y)
         return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
 
-    def check(self, label: str, want: dict[str, Tensor]) -> None:
+    def check(self, label: str, want: dict[str, Tensor], tolerance: float = 0.02) -> None:
         got = self()
         for name, reference in want.items():
-            verify(f"{label}, {name if name == 'y' else 'gradient of ' + name}", got[name], reference)
+            verify(
+                f"{label}, {name if name == 'y' else 'gradient of ' + name}", got[name], reference, tolerance
+            )
 
     def memory(self) -> Memory:
         if not self.grad_y.is_cuda:

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from turnout.torch import Quantized, quantize
 
 COPY_BYTES_PER_SECOND = 3.0e12  # A device copy on the H100, which sets the byte floors.
 
@@ -26,6 +29,11 @@ class Layer:
     def forward_flops(self) -> int:
         """Of the useful products alone. With the backward pass there are three times as many."""
         return 6 * self.slots * self.hidden * self.width
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The `in` and `out` of the two products."""
+        return {"up": (self.hidden, 2 * self.width), "down": (self.width, self.hidden)}
 
     def shrunk(self) -> "Layer":
         """A layer of the same name that a CPU runs at once."""
@@ -72,6 +80,11 @@ def expert_weights(layer: Layer, device: torch.device) -> tuple[Tensor, Tensor]:
     w_up = normal(layer.experts, 2 * layer.width, layer.hidden, device=device, std=layer.hidden**-0.5)
     w_down = normal(layer.experts, layer.hidden, layer.width, device=device, std=layer.width**-0.5)
     return w_up.mT, w_down.mT
+
+
+def quantized_weight(w: Tensor, **options: Any) -> Quantized:
+    """[E, in, out], with blocks along `in`."""
+    return quantize(w.mT, batch_dim=0, **options).mT
 
 
 def byte_floor(num_bytes: int) -> float:

@@ -1,0 +1,86 @@
+"""Quantized products beside our own BF16 ones: the 12 forward GEMMs, and each recipe's training step."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._options import RECIPES
+from turnout.bench.report import Plot
+from turnout.bench.runner import Bench, suite
+from turnout.bench.training import Step
+from turnout.bench.workloads import group_sizes, normal, quantized_weight, routing, verify
+from turnout.torch import experts, grouped_gemm, split_quantize
+
+MIB = 2**20
+
+# How x and w are quantized, and the least speed beside BF16.
+_OPERANDS: dict[str, tuple[dict[str, Any] | None, dict[str, Any], float | None]] = {
+    "MXFP8": ({"format": "mxfp8"}, {"format": "mxfp8"}, 0.7),
+    "NVFP4": ({"format": "nvfp4"}, {"format": "nvfp4"}, 0.7),
+    "MXFP4 weights": (None, {"format": "mxfp4"}, 0.8),
+    "NVFP4 weights": (None, {"format": "nvfp4"}, 0.8),
+    "block FP8": ({"format": "fp8", "block": (1, 128)}, {"format": "fp8", "block": (128, 128)}, 1.4),
+    "FP8": ({"format": "fp8"}, {"format": "fp8"}, None),
+}
+
+
+def _checked_products(label: str, x: Tensor, w: Tensor, sizes: Tensor) -> dict[str, partial[Tensor]]:
+    products = {"BF16": partial(grouped_gemm, x, w, sizes)}
+    products["BF16"]()
+    for name, (x_options, w_options, _) in _OPERANDS.items():
+        rows = x if x_options is None else split_quantize(x, sizes, **x_options)
+        weight = quantized_weight(w, **w_options)
+        products[name] = partial(grouped_gemm, rows, weight, sizes)
+        values = rows if isinstance(rows, Tensor) else rows.dequantize()
+        want = torch._grouped_mm(values, weight.dequantize(), sizes.cumsum(0, dtype=torch.int32))
+        verify(f"{label}, {name}", products[name](), want, tolerance=0.008)
+    return products
+
+
+@suite("quantized")
+def quantized_gemms(bench: Bench) -> None:
+    table = bench.table(
+        "Forward grouped GEMMs on operands that are already quantized, speed / BF16",
+        [*_OPERANDS, "BF16 TFLOP/s"],
+        Plot("bars", list(_OPERANDS), "speed / BF16"),
+    )
+    for layer in bench.layers():
+        sizes = group_sizes(routing(layer, bench.device)[0], layer.experts)
+        for side, (fan_in, fan_out) in layer.projections.items():
+            label = f"{layer.name} {side}"
+            x = normal(layer.slots, fan_in, device=bench.device)
+            w = normal(layer.experts, fan_out, fan_in, device=bench.device, std=fan_in**-0.5).mT
+            seconds = bench.race(_checked_products(label, x, w, sizes))
+            teraflops = 2e-12 * layer.slots * fan_in * fan_out / seconds["BF16"]
+            table.add(label, *(seconds["BF16"] / seconds[name] for name in _OPERANDS), teraflops)
+    for name, (_, _, least) in _OPERANDS.items():
+        if least is not None:
+            bench.require(f"{name}, speed / BF16, geometric mean", table.geometric_mean(name), at_least=least)
+
+
+@suite("recipes")
+def recipe_steps(bench: Bench) -> None:
+    speeds = bench.table(
+        "Expert MLP, forward plus backward with all quantizing, speed / BF16",
+        [*RECIPES, "BF16 ms"],
+        Plot("bars", list(RECIPES), "speed / BF16"),
+    )
+    peaks = {}
+    for layer in bench.layers():
+        steps = {"BF16": Step.random(experts, layer, bench.device)}
+        want = steps["BF16"]()
+        for recipe in RECIPES:
+            steps[recipe] = steps["BF16"].through(partial(experts, recipe=recipe))
+            # About twice the error that quantizing normal values leaves in a gradient.
+            steps[recipe].check(f"{layer.name}, {recipe}", want, tolerance=0.5 if recipe == "nvfp4" else 0.2)
+        del want
+        peaks[layer.name] = [step.memory().peak / MIB for step in steps.values()]
+        seconds = bench.race(steps)
+        speeds.add(
+            layer.name, *(seconds["BF16"] / seconds[recipe] for recipe in RECIPES), 1e3 * seconds["BF16"]
+        )
+    memory = bench.table("Peak memory of a step beyond its inputs, MiB", ["BF16", *RECIPES])
+    for name, row in peaks.items():
+        memory.add(name, *row)
