@@ -16,6 +16,7 @@ PAGES = [
             "formats",
             "moe",
             "pytorch",
+            "quantized-products",
             "router",
             "transformer-engine",
             "transformers",
