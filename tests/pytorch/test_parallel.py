@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from tests.pytorch.checks import assert_close
+from tests.pytorch.quantized_reference import quantize_weight
 from tests.pytorch.ranks import Ranks
 from turnout.torch import MoE, expert_parallel, experts
 
@@ -104,6 +105,33 @@ def compare_with_one_device(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_equals_the_whole_layer(ranks, mode, factor, dtype):
     assert not any(ranks.run(compare_with_one_device, mode, factor, tokens=[64] * ranks.size, dtype=dtype))
+
+
+def compare_quantized_weights(device, mode):
+    """Through frozen NVFP4 experts, this rank's output and input gradient are the whole layer's."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    whole = whole_layer(device, 9 * ranks, ranks * LOCAL_EXPERTS, torch.bfloat16)
+    x, weights = whole["x"], whole["weights"]
+    ids = torch.randint(ranks * LOCAL_EXPERTS, weights.shape).to(device)
+    own, local = slice(9 * rank, 9 * rank + 9), slice(rank * LOCAL_EXPERTS, (rank + 1) * LOCAL_EXPERTS)
+
+    def packed(part):
+        return [quantize_weight(whole[name][part], format="nvfp4") for name in ("w_up", "w_down")]
+
+    want = experts(x, ids, weights, *packed(slice(None)))
+    got, _ = expert_parallel(
+        x[own], ids[own], weights[own], *packed(local), group=dist.group.WORLD, mode=mode
+    )
+    assert_close(got, want[own].double(), roundings=3)
+    got_grad, want_grad = (torch.autograd.grad(y.sum(), x)[0][own] for y in (got, want))
+    assert_close(got_grad, want_grad.double(), roundings=3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_quantized_weights_and_recipes(ranks, mode):
+    ranks.run(compare_quantized_weights, mode)
+    for recipe in ("mxfp8", "fp8"):
+        ranks.run(compare_with_one_device, mode, dtype=torch.bfloat16, recipe=recipe)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -270,7 +270,8 @@ def test_widened_weights_stay_within_their_bound():
             x=rows, out=rows, group_sizes=_C.TensorSpec([groups], 0, 32, True), **fields
         )
 
-    assert 2**28 < workspace(100) < 2**29 + 2**16
+    bound = max(int(os.environ.get("TURNOUT_WIDENED_BYTES", 2**29)), 2**25)
+    assert bound / 2 < workspace(100) < bound + 2**16
     assert workspace(512) < 2**16  # At 128 rows a group, nothing is widened into scratch.
 
 
@@ -278,7 +279,11 @@ def test_widened_weights_stay_within_their_bound():
 def test_weights_are_widened_in_batches(backend):
     """Other tests again, under a bound that holds one to three of their weights."""
     folder = os.path.dirname(__file__)
-    tests = [f"{__file__}::test_quantized_weights", f"{__file__}::test_checkpoint_scales"]
+    tests = [
+        f"{__file__}::test_quantized_weights",
+        f"{__file__}::test_checkpoint_scales",
+        f"{__file__}::test_widened_weights_stay_within_their_bound",
+    ]
     tests += [
         f"{folder}/test_quantized_experts.py::test_gate_and_up",
         f"{folder}/test_recipes.py::test_three_passes",
@@ -293,7 +298,7 @@ def test_weights_are_widened_in_batches(backend):
         "-m",
         "gpu or not gpu",
         "-k",
-        backend,
+        f"{backend} or bound",
         *tests,
     ]
     result = subprocess.run(

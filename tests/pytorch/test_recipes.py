@@ -112,7 +112,7 @@ def test_empty_dimensions(device, name, shape):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_takes_operands_that_are_quantized_already(device, name):
     sizes = [140, 0, 20]
-    x, w, grad = leaves(sizes, 144, 136, device)
+    x, w, grad = leaves(sizes, 144, 160, device)
     device_sizes, recipe = torch.tensor(sizes, device=device), Recipe(name)
     weight = quantize_weight(w, columnwise=True, **recipe._options("weight"))
     want = seeded(grouped_gemm, x, w, device_sizes, recipe=name)
@@ -221,7 +221,7 @@ def test_gate_and_up_are_quantized_as_one_weight(device, name, n, out_in):
         differentiate, experts, layer | {"w_up": layer["w_up"].chunk(2, dim=2)}, layer["x"], recipe=name
     )
     halves = torch.cat([got.pop("w_gate"), got.pop("w_up")], dim=2)
-    assert_close(halves, want.pop("w_up").double())
+    assert_close(halves, want.pop("w_up").double(), fp8=name.startswith("fp8"))
     assert_same_bits(got, want)
 
 

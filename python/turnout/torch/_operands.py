@@ -4,6 +4,7 @@ An operand's codes stand in its tensor's place. Its scheme, scales and NVFP4's g
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,18 @@ def weight_operand(operation: str, name: str, w: Tensor | Quantized, main_grad: 
     if not isinstance(w, Quantized):
         check_tensor(operation, name, w)
         return Operand(w)
+    if main_grad is not None:
+        raise ValueError(f"{operation}: a quantized {name} has no gradient, got a main_grad buffer for it")
+    if torch.compiler.is_compiling():
+        return _checked_weight(operation, name, w)
+    # A Quantized never changes, and a decoding step has few microseconds to spare.
+    operand: Operand | None = w.__dict__.get("_operand")
+    if operand is None:
+        operand = w.__dict__["_operand"] = _checked_weight(operation, name, w)
+    return operand
+
+
+def _checked_weight(operation: str, name: str, w: Quantized) -> Operand:
     if w.batch_dim != 0 or len(w._layout.shape) != 3:
         raise ValueError(
             f"{operation}: {name} must be quantized from three axes with batch_dim=0, "
@@ -53,69 +66,60 @@ def weight_operand(operation: str, name: str, w: Tensor | Quantized, main_grad: 
             f"{operation}: {name} must have row-wise blocks along `in`, as `quantize(w_out_in, format, "
             f"batch_dim=0).mT` has, got {'only a column-wise copy' if w.transposed else 'blocks along `out`'}"
         )
-    if main_grad is not None:
-        raise ValueError(f"{operation}: a quantized {name} has no gradient, got a main_grad buffer for it")
     return row_copy(w)
 
 
-class _Scheme(NamedTuple):
-    """What a scheme says, as the fields of one argument."""
-
-    constants: dict[str, Any]
-    names: tuple[str, ...]
-    codes_per_byte: int
-    spare_codes: int
+def stored_width(code_bytes: int, scheme: str) -> int:
+    """The values in a row of codes."""
+    return 2 * code_bytes - int(scheme.endswith("odd")) if "fp4" in scheme else code_bytes
 
 
-@functools.cache
-def _read_scheme(name: str, scheme: str) -> _Scheme:
-    layout_scheme, kind, parity = scheme.split(",")
+def _describe(
+    name: str, scheme: str, shape: tuple[int, ...], splits: int | None, transposed: bool
+) -> tuple[dict[str, Any], str, str, str]:
+    """The fields that follow from a scheme and the shape of its codes, and the names of those for tensors."""
+    layout_scheme, kind, _ = scheme.split(",")
+    layout = Layout.from_scheme(layout_scheme, (*shape[:-1], stored_width(shape[-1], scheme)), splits)
     argument = f"quantized_{name}"
-    # Operands are batches, or splits, whose scheme is that of a whole tensor.
-    layout = Layout.from_scheme(layout_scheme, (0, 0, 0), None if layout_scheme.endswith("batches") else 0)
-    constants = {field: value for field, value in layout.descriptor(argument, {}).items() if value}
-    names = ("num_parts", "rows", "cols", "row_data", "row_scale", f"row_{kind}")
-    packs = layout.format.endswith("fp4")
-    return _Scheme(
-        constants, tuple(f"{argument}_{n}" for n in names), 1 + packs, int(packs and parity == "odd")
-    )
+    fields = layout.descriptor(argument, {"transposed": transposed})
+    given = {field: value for field, value in fields.items() if value is not False}
+    return given, f"{argument}_row_data", f"{argument}_row_scale", f"{argument}_row_{kind}"
 
 
-def _width(scheme: _Scheme, data: Tensor) -> int:
-    return data.shape[-1] * scheme.codes_per_byte - scheme.spare_codes
-
-
-def stored_width(data: Tensor, scheme: str) -> int:
-    """The values in a row of a weight's codes."""
-    return _width(_read_scheme("w", scheme), data)
+_describe_again = functools.lru_cache(maxsize=256)(_describe)
 
 
 def put_quantized(
     fields: dict[str, Any],
     name: str,
-    operand: Operand,
+    operand: Sequence[Any],
     *,
     offsets: Tensor | None = None,
     transposed: bool = True,
 ) -> None:
-    """Replace `fields[name]` by the descriptor of a quantized operand: a weight, or splits with `offsets`."""
+    """Replace `fields[name]` by a quantized `Operand`'s descriptor: a weight, or splits with `offsets`."""
     data, scheme, scale, global_scale = operand
-    known = _read_scheme(name, scheme)
-    if offsets is None:
-        parts, rows, _ = data.shape
-        fields[f"quantized_{name}_transposed"] = transposed
-    else:
-        parts, rows = offsets.shape[1] - 1, data.shape[0]
+    splits = None
+    if offsets is not None:
         fields[f"quantized_{name}_offsets"] = offsets
+        splits, transposed = offsets.shape[1] - 1, False
+    describe = _describe_again if type(data) is Tensor else _describe  # A tracer's lengths cannot be keys.
+    described, data_field, scale_field, global_field = describe(name, scheme, data.shape, splits, transposed)
     del fields[name]
-    fields.update(known.constants)
-    fields.update(
-        zip(known.names, (parts, rows, _width(known, data), data, scale, global_scale), strict=True)
+    fields.update(described)
+    fields[data_field], fields[scale_field], fields[global_field] = data, scale, global_scale
+
+
+def dequantize_splits(operand: Operand, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+    data, scheme, scale, global_scale = operand
+    layout_scheme, kind, _ = scheme.split(",")
+    copy = (data, scale, *(global_scale if kind == known else None for known in _GLOBAL_KINDS))
+    arguments: Any = (
+        *copy,
+        offsets,
+        layout_scheme,
+        (data.shape[0], stored_width(data.shape[1], scheme)),
+        False,
+        dtype,
     )
-
-
-def dequantize_splits(operand: Operand, offsets: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    layout_scheme, kind, _ = operand.scheme.split(",")
-    global_scales: Any = [operand.global_scale if kind == known else None for known in _GLOBAL_KINDS]
-    arguments: Any = (operand.scale, *global_scales, offsets, layout_scheme, (operand.data.shape[0], width))
-    return dequantize_op(operand.data, *arguments, False, dtype)
+    return dequantize_op(*arguments)

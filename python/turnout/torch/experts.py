@@ -34,7 +34,7 @@ def _add_quantization(
     for index, scheme in enumerate(schemes.split(";")):
         if scheme:
             name = _WEIGHTS[index]
-            put_quantized(layer, name, Operand(layer[name], scheme, scales[2 * index], scales[2 * index + 1]))
+            put_quantized(layer, name, (layer[name], scheme, scales[2 * index], scales[2 * index + 1]))
 
 
 def _layer(

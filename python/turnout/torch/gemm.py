@@ -60,7 +60,7 @@ def _grouped_gemm(
         put_quantized(
             fields, "w", Operand(w, w_scheme, w_scale, w_global_scale), transposed=not input_gradient
         )
-        width = (stored_width(w, w_scheme) if input_gradient else w.shape[1],)
+        width = (stored_width(w.shape[2], w_scheme) if input_gradient else w.shape[1],)
     if x_scheme:
         put_quantized(fields, "x", Operand(x, x_scheme, x_scale, x_global_scale), offsets=x_offsets)
     out = x.new_empty((*x.shape[:1], *width), dtype=out_dtype)
@@ -143,7 +143,7 @@ def _setup_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # Not saved with the rest: other micro-batches add to the buffer before this one's backward pass.
     ctx.main_grad = inputs[7]
     ctx.bias_dtype = None if bias is None else bias.dtype
-    quantization = (*inputs[8:], *_NOTHING_QUANTIZED[len(inputs) - 8 :])
+    quantization: Any = (*inputs[8:], *_NOTHING_QUANTIZED[len(inputs) - 8 :])
     ctx.recipe, seed, ctx.input_gradient, ctx.w_scheme, *w_scales = quantization[:6]
     ctx.x_scheme, *x_scales = quantization[6:]
     ctx.dtype = w.dtype if ctx.x_scheme else x.dtype
@@ -163,14 +163,12 @@ def _gemm_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
         operand = grad_out.to(ctx.dtype).contiguous()
     if needs_x:
-        quantization = (ctx.recipe, seed, not ctx.input_gradient, ctx.w_scheme, w_scale, w_global_scale)
+        quantization: Any = (ctx.recipe, seed, not ctx.input_gradient, ctx.w_scheme, w_scale, w_global_scale)
         grad_x = _grouped_gemm(
             operand, w if ctx.w_scheme else w.mT, None, *groups, ctx.dtype, None, *quantization
         )
     if needs_w and ctx.x_scheme:
-        x = dequantize_splits(
-            Operand(x, ctx.x_scheme, x_scale, x_global_scale), x_offsets, w.shape[1], w.dtype
-        )
+        x = dequantize_splits(Operand(x, ctx.x_scheme, x_scale, x_global_scale), x_offsets, w.dtype)
     if needs_w and ctx.main_grad is None:
         grad_w = _grouped_gemm_weight_grad(x, operand, w.detach(), *groups, ctx.recipe, seed)
     elif needs_w:

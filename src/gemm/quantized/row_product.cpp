@@ -101,8 +101,12 @@ void store_then_finish(Stage stage, const RowProduct& product, Store&& store) {
   if (product.epilogue == Epilogue::kStore) return store(stage, product);
   const bool keeps_sums = product.epilogue == Epilogue::kActivate && product.preactivation;
   const int64_t width = output_width(product) * (multiplies_pairs(product) ? 2 : 1);
-  const Matrix sums =
-      keeps_sums ? product.preactivation : stage.take_matrix(product.x.dtype, product.groups.rows, width);
+  // Laid out like the pre-activations, so that training and inference get the same kernel.
+  const DType dtype = product.x.dtype;
+  const int64_t rows = product.groups.rows;
+  const Matrix sums = keeps_sums
+                          ? product.preactivation
+                          : Matrix::packed(stage.take_matrix(dtype, rows, width).data, dtype, rows, width);
   store(stage, RowProduct{.groups = product.groups,
                           .x = product.x,
                           .w = product.w,
