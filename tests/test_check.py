@@ -8,14 +8,16 @@ import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from turnout import _C
-from turnout.check import runner
+from turnout._batched import switches
+from turnout.check import runner, worker
 from turnout.check.cases import all_cases
 from turnout.check.framework import Case, Floats, UnavailableError
-from turnout.check.worker import compare
 from turnout.cli import main
 
 CALLS = itertools.count()
@@ -71,7 +73,7 @@ def test_every_case_passes_with_one_framework_alone(framework, absent, device, t
     assert result.returncode == 0
     assert f"through {runner.FRAMEWORKS[framework]}" in result.stdout
     assert _C.info().splitlines()[0] in result.stdout
-    assert len(verdicts(result.stdout)) >= sum(case.capabilities is None for case in all_cases())
+    assert len(verdicts(result.stdout)) >= sum(not case.native_mxfp8 for case in all_cases())
 
 
 def test_wrong_results_and_crashes_are_reported_and_the_rest_still_runs(capsys):
@@ -107,12 +109,33 @@ def test_a_hang_is_a_crash_and_crashes_end_the_run(capsys, monkeypatch):
 def test_one_bad_element_shows(library):
     arrays = pytest.importorskip(library)
     want = {"out": arrays.ones((2000, 64), dtype=arrays.float64), "ids": arrays.arange(9)}
-    assert compare(want, want, 1e-2).passed
+    assert worker.compare(want, want, 1e-2).passed
     for name, value in (("out", 0), ("out", math.nan), ("out", math.inf), ("ids", 0)):
         got = {name: array + 0 for name, array in want.items()}
         got[name].reshape(-1)[-1] = value
-        outcome = compare(got, want, 1e-2)
+        outcome = worker.compare(got, want, 1e-2)
         assert (outcome.passed, outcome.result) == (False, name)
+
+
+def test_only_the_gpus_run_of_the_native_case_has_the_switch_on(monkeypatch):
+    monkeypatch.setattr(switches, "native_mxfp8", True)
+    seen = []
+
+    def run(case, inputs, device):
+        seen.append((case.name, device, switches.native_mxfp8))
+        return {"out": np.ones(1)}
+
+    framework = SimpleNamespace(draw=lambda case: {}, run=run)
+    assert all(worker._run(framework, case, "portable").passed for case in all_cases())
+    assert [call[:2] for call in seen if call[2]] == [("batched_gemm, native MXFP8", "cuda")]
+
+
+@pytest.mark.parametrize(("capability", "runs"), [(90, False), (100, True), (103, True), (120, False)])
+def test_the_native_case_runs_on_blackwell_alone(capability, runs, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_backends", lambda device: (["portable"], capability))
+    monkeypatch.setattr(runner, "_until_a_crash", lambda *job: [worker.Outcome("out", 0.0)] * len(job[-1]))
+    assert runner.check() == 0
+    assert f"{'ok   ' if runs else 'skip '} batched_gemm, native MXFP8" in capsys.readouterr().out
 
 
 def test_no_case_depends_on_the_last_bit_of_a_score():

@@ -14,7 +14,7 @@ from turnout._options import RECIPES
 
 _PACKAGE = Path(_C.__file__).parent
 _OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "matplotlib")
-_SWITCHES = ("CUDA_VISIBLE_DEVICES", "TURNOUT_CHECK", "TURNOUT_PORTABLE")
+_SWITCHES = ("CUDA_VISIBLE_DEVICES", "TURNOUT_CHECK", "TURNOUT_NATIVE_MXFP8", "TURNOUT_PORTABLE")
 
 
 def _output_file(text: str) -> Path:

@@ -1,5 +1,7 @@
 """The cases. Their sizes are off every tile, and they have empty groups and dropped slots."""
 
+import dataclasses
+import itertools
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -38,11 +40,12 @@ def _call(name: str, framework: Framework, **arguments: Any) -> Arrays:
 
 def _router_cases() -> Iterator[Case]:
     tolerance = 2 * ROUNDING["float32"]
-    for name, tokens, experts, k, options in [
+    routers: list[tuple[str, int, int, int, Options]] = [
         ("top-2 of 8", 2000, 8, 2, {}),
         ("top-8 of 256 in groups", 70, 256, 8, DEEPSEEK),
         ("top-33 of 1100", 70, 1100, 33, {"score": "softmax"}),
-    ]:
+    ]
+    for name, tokens, experts, k, options in routers:
         inputs = {"logits": Floats((tokens, experts), "float32"), "grad_out": Floats((tokens, k), "float32")}
         if options is DEEPSEEK:
             inputs["bias"] = Floats((experts,), "float32", 2.0**-4, trained=False)
@@ -76,10 +79,8 @@ def _row_cases() -> Iterator[Case]:
     yield Case("plan", _plan, {"ids": _integers(-1, 32, 3001, 4), "offset": Integers(4)})
     ids, tokens, rows = _integers(-1, 9, 301, 3), Floats((301, 520)), Floats((903, 520))
     yield Case("dispatch", _dispatch, {"x": tokens, "ids": ids, "grad_out": rows}, tolerance)
-    weights = Floats((301, 3))
-    yield Case(
-        "combine", _combine, {"rows": rows, "weights": weights, "ids": ids, "grad_out": tokens}, tolerance
-    )
+    sums: Inputs = {"rows": rows, "weights": Floats((301, 3)), "ids": ids, "grad_out": tokens}
+    yield Case("combine", _combine, sums, tolerance)
     entries: Inputs = {
         "x": tokens,
         "indices": _integers(0, 301, 903),
@@ -90,10 +91,18 @@ def _row_cases() -> Iterator[Case]:
     yield Case("ragged_gather_reduce", _gather_reduce, entries | {"grad_out": tokens}, tolerance)
 
 
-def _grouped_gemm(framework: Framework, w: Any, **arguments: Any) -> Arrays:
-    return _call(
-        "grouped_gemm", framework, w=framework.transposed(w), **framework.transposed_options, **arguments
-    )
+def _product(name: str, framework: Framework, scheme: Options | None = None, **arguments: Any) -> Arrays:
+    """Weights come as [groups, out, in], and are quantized if there is a `scheme`."""
+    for weight in arguments.keys() & {"w", "w_up", "w_down"}:
+        if scheme is None:
+            arguments |= {weight: framework.transposed(arguments[weight]), **framework.transposed_options}
+        else:
+            arguments[weight] = framework.ops.quantize(arguments[weight], batch_dim=0, **scheme).mT
+    return _call(name, framework, **arguments)
+
+
+_grouped_gemm = partial(_product, "grouped_gemm")
+_experts = partial(_product, "experts")
 
 
 def _grouped_inputs(sizes: list[int], inputs: int, outputs: int, dtype: str) -> Inputs:
@@ -107,19 +116,14 @@ def _grouped_inputs(sizes: list[int], inputs: int, outputs: int, dtype: str) -> 
     }
 
 
-def _experts(framework: Framework, w_up: Any, w_down: Any, **arguments: Any) -> Arrays:
-    w_up, w_down = framework.transposed(w_up), framework.transposed(w_down)
-    return _call("experts", framework, w_up=w_up, w_down=w_down, **framework.transposed_options, **arguments)
-
-
-def _layer(tokens: int, d: int, n: int, dtype: str, gated: bool = True) -> Inputs:
+def _layer(tokens: int, d: int, n: int, dtype: str, gated: bool = True, frozen: bool = False) -> Inputs:
     count, k, up = 6, 4, 2 * n if gated else n
     return {
         "x": Floats((tokens, d), dtype),
         "ids": _integers(-1, count - 1, tokens, k),
         "weights": Floats((tokens, k), dtype, 0.5),
-        "w_up": _weight(count, up, d, fan_in=d, dtype=dtype),
-        "w_down": _weight(count, d, n, fan_in=n, dtype=dtype),
+        "w_up": _weight(count, up, d, fan_in=d, dtype=dtype, trained=not frozen),
+        "w_down": _weight(count, d, n, fan_in=n, dtype=dtype, trained=not frozen),
         "b_up": Floats((count, up), dtype, 0.25),
         "b_down": Floats((count, d), dtype, 0.25),
         "grad_out": Floats((tokens, d), dtype),
@@ -138,17 +142,59 @@ def _product_cases() -> Iterator[Case]:
         yield Case(f"grouped_gemm, {name}", _grouped_gemm, arguments, ROUNDING[dtype], is_product=True)
 
     oai = {"activation": "swiglu_oai", "interleaved": True, "limit": 2.0}
-    for name, layer, dtype, options in [
+    layers: list[tuple[str, tuple[int, int, int], str, Options]] = [
         ("more tiles than SMs", (2000, 520, 264), "bfloat16", {}),
         ("3 tokens", (3, 520, 264), "bfloat16", {}),
         ("clamped, float16", (301, 136, 72), "float16", oai),
         ("gelu, float32", (301, 72, 40), "float32", {"activation": "gelu", "weight_inputs": True}),
-    ]:
+    ]
+    for name, layer, dtype, options in layers:
         arguments = _layer(*layer, dtype, gated=options.get("activation") != "gelu")
         # A gradient is rounded four times on its way.
         yield Case(
             f"experts, {name}", partial(_experts, **options), arguments, 4 * ROUNDING[dtype], is_product=True
         )
+
+
+def _quantized_product_cases() -> Iterator[Case]:
+    tolerance = ROUNDING["bfloat16"]
+    schemes: dict[str, Options] = {
+        "mxfp4": {"format": "mxfp4"},
+        "nvfp4": {"format": "nvfp4"},
+        "block fp8": {"format": "fp8", "block": (128, 128)},
+    }
+    for (name, scheme), tokens in itertools.product(schemes.items(), (3, 301)):
+        layer = _layer(tokens, 384, 128, "bfloat16", frozen=True)
+        function = partial(_experts, scheme=scheme)
+        yield Case(
+            f"experts, {name} weights, {tokens} tokens", function, layer, 4 * tolerance, is_product=True
+        )
+
+    for recipe in ("mxfp8", "nvfp4", "fp8", "fp8_block"):
+        inputs = _grouped_inputs([257, 0, 63, 1, 130], 272, 144, "bfloat16")
+        name = f"grouped_gemm, {recipe} recipe"
+        if recipe == "nvfp4":  # Each device would round the gradients with other random bits.
+            del inputs["grad_out"]
+            name += ", forward"
+        yield Case(name, partial(_grouped_gemm, recipe=recipe), inputs, tolerance, is_product=True)
+
+
+def _batched_cases() -> Iterator[Case]:
+    for name, rows, recipe in [
+        ("batched_gemm", 160, None),
+        ("batched_gemm, mxfp8 recipe, 32 rows", 32, "mxfp8"),
+        ("batched_gemm, mxfp8 recipe, 160 rows", 160, "mxfp8"),
+    ]:
+        inputs = {
+            "x": Floats((rows, 3, 96)),
+            "w": _weight(3, 160, 96, fan_in=96),
+            "bias": Floats((3, 160)),
+            "grad_out": Floats((rows, 3, 160)),
+        }
+        case = Case(name, partial(_product, "batched_gemm", recipe=recipe), inputs, ROUNDING["bfloat16"])
+        yield case
+    # Sizes that are not multiples of 32 could be widened instead.
+    yield dataclasses.replace(case, name="batched_gemm, native MXFP8", native_mxfp8=True)
 
 
 def _parts(quantized: Any) -> Arrays:
@@ -181,4 +227,11 @@ def _quantization_cases() -> Iterator[Case]:
 
 
 def all_cases() -> list[Case]:
-    return [*_router_cases(), *_row_cases(), *_product_cases(), *_quantization_cases()]
+    return [
+        *_router_cases(),
+        *_row_cases(),
+        *_quantization_cases(),
+        *_product_cases(),
+        *_quantized_product_cases(),
+        *_batched_cases(),
+    ]

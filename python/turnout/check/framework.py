@@ -40,7 +40,7 @@ class Case:
     inputs: Mapping[str, Floats | Integers]
     tolerance: float = 0.0  # Of float results, relative to a row or column. Integers must be equal.
     is_product: bool = False  # Then Hopper and the portable backend have different kernels for it.
-    capabilities: range | None = None  # The only compute capabilities that it runs on, with 9.0 as 90.
+    native_mxfp8: bool = False  # Runs on Blackwell's MXFP8 tensor cores, and is skipped on other cards.
 
     @property
     def trained(self) -> list[str]:

@@ -47,6 +47,7 @@ class Jax(Framework):
             )
             return {**results, **{f"grad_{name}": grad for name, grad in backward(grad_out)[0].items()}}
 
+        jax.clear_caches()  # A trace holds the switches that were set when it was made.
         results = jax.jit(both_passes)(jax.device_put(inputs, jax.devices(device)[0]))
         return {
             name: np.asarray(result).astype(

@@ -107,13 +107,15 @@ def _check_backend(framework: str, backend: str, cases: Sequence[Case]) -> list[
     return outcomes
 
 
-def _check_with(framework: str, backends: list[str], cases: Sequence[Case]) -> int:
+def _check_with(framework: str, backends: list[str], cases: Sequence[Case], skipped: Sequence[Case]) -> int:
     start = time.monotonic()
     passed = total = 0
     for backend in backends:
         chosen = [case for case in cases if backend == backends[0] or case.is_product]
         total += len(chosen)
         passed += sum(outcome.passed for outcome in _check_backend(framework, backend, chosen))
+    for case in skipped:
+        print(f"skip  {case.name:<46} needs a Blackwell GPU of compute capability 10.x")
     print(f"\n{passed} of {total} cases passed in {time.monotonic() - start:.0f} s.")
     return 0 if passed == total else 1
 
@@ -124,16 +126,16 @@ def check(device: str = "cuda", framework: str | None = None, cases: Sequence[Ca
     Raises UnavailableError if there is no such device or framework.
     """
     backends, capability = _backends(device)
-    cases = [
-        case for case in cases or all_cases() if case.capabilities is None or capability in case.capabilities
-    ]
+    cases = cases or all_cases()
+    skipped = [case for case in cases if case.native_mxfp8 and capability // 10 != 10]
+    cases = [case for case in cases if case not in skipped]
     reasons = []
     for name in [framework] if framework else FRAMEWORKS:
         if importlib.util.find_spec(name) is None:
             reasons.append(f"{FRAMEWORKS[name]} is not installed")
             continue
         try:
-            return _check_with(name, backends, cases)
+            return _check_with(name, backends, cases, skipped)
         except UnavailableError as error:
             reasons.append(str(error))
     raise UnavailableError(f"this needs a framework that runs on {device}: {', and '.join(reasons)}")

@@ -64,8 +64,10 @@ def _load(framework: str, device: str) -> Framework:
 
 def _run(framework: Framework, case: Case, backend: str) -> Outcome:
     inputs = framework.draw(case)
+    turnout.use_native_mxfp8(False)
     want = framework.run(case, inputs, "cpu")
     if backend != "cpu":
+        turnout.use_native_mxfp8(case.native_mxfp8)
         return compare(framework.run(case, inputs, "cuda"), want, case.tolerance)
     turnout.set_num_threads(1)
     got = framework.run(case, inputs, "cpu")
