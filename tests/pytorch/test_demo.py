@@ -2,9 +2,12 @@ import re
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
+from tests.pytorch.test_hf_mxfp4 import write_checkpoint
 from turnout.cli import main
+from turnout.demo import models
 
 SMALL = {
     "vocab_size": 8,
@@ -43,13 +46,17 @@ def losses_by_step(output):
     return {int(step): [float(loss) for loss in losses.split()] for step, losses in rows}
 
 
-def save_checkpoint(model_type, folder):
+def save_tokenizer(folder):
     words = ["the", "train", "takes", "left", "track", "unknown", "start", "end"]
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "unknown")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def save_checkpoint(model_type, folder):
+    save_tokenizer(folder)
     config = transformers.AutoConfig.for_model(model_type, **SMALL)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
@@ -81,6 +88,13 @@ def test_fine_tuning_a_checkpoint(demo, tmp_path):
     assert status == 0
     assert losses[3][0] == pytest.approx(losses[3][1], abs=2e-4)
     assert losses[3][0] < losses[0][0]
+
+
+def test_an_mxfp4_checkpoint_is_dequantized_so_that_its_experts_learn(tmp_path):
+    save_tokenizer(write_checkpoint(tmp_path))
+    setup = models.pretrained(str(tmp_path), torch.device("cpu"))
+    model = setup.load(experts_implementation="turnout", use_kernels=False)
+    assert [module.down_proj.requires_grad for module in models.experts_modules(model)] == [True, True]
 
 
 def test_a_model_without_experts_is_refused(demo, tmp_path):

@@ -287,6 +287,8 @@ def test_quantized_weights_train_move_and_save(device):
     assert not torch.equal(all_results(again, device)[0], y)
     with pytest.raises(NotImplementedError, match="has no views"):
         layer.weight0.data[0].zero_()
+    with pytest.raises(NotImplementedError, match="data cannot be replaced"):
+        layer.weight0.data = before[0]
     with pytest.raises(NotImplementedError, match="can change their device"):
         layer.float()
     with (

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.utils.quantization_config import Mxfp4Config
 
 import turnout.hf  # noqa: F401
 from turnout.demo.text import ByteTokenizer
@@ -70,12 +71,18 @@ def pretrained(checkpoint: str, device: torch.device) -> Setup:
     on_gpu = device.type == "cuda"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, model_max_length=2**62)
+        quantization = getattr(
+            transformers.AutoConfig.from_pretrained(checkpoint), "quantization_config", None
+        )
     except (OSError, ValueError) as error:
         raise ValueError(f"--model {checkpoint} is not a checkpoint that can be loaded: {error}") from error
+    is_packed = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    # Packed experts would not learn.
+    options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_packed else {}
     return Setup(
         name=checkpoint,
         tokenizer=tokenizer,
-        load=partial(transformers.AutoModelForCausalLM.from_pretrained, checkpoint),
+        load=partial(transformers.AutoModelForCausalLM.from_pretrained, checkpoint, **options),
         optimizer=partial(torch.optim.Adafactor, lr=2e-3),
         steps=50 if on_gpu else 10,
         sequences=16 if on_gpu else 2,

@@ -83,6 +83,15 @@ class QuantizedWeight(Tensor):
             getattr(self, name).copy_(buffer if self.ndim == 3 else buffer[0])
         return self
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """PyTorch would take the new tensor's shape and leave the codes as they are."""
+        raise NotImplementedError("a quantized weight's data cannot be replaced; use data.copy_(values)")
+
     def get_high_precision_init_val(self) -> Tensor | None:
         return self._initial_values
 
@@ -100,7 +109,7 @@ class QuantizedWeight(Tensor):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.recipe!r}, shape={list(self.shape)}, dtype={self.dtype})"
 
     # With these two, `Module.to` replaces the whole tensor and not just its `.data`.
