@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/sanitizer.h"
 #include "core/settings.h"
 #include "cuda/device.h"
 
@@ -38,6 +39,8 @@ Call::Call(const turnout_context* context) {
 }
 
 Call::~Call() {
+  if (context_.workspace != nullptr && !queue_.on_gpu)
+    allow_access(context_.workspace, context_.workspace_bytes);
   if constexpr (kWithCuda) {
     if (previous_gpu_) cuda::restore_device(*previous_gpu_);
   }
@@ -92,7 +95,13 @@ void* Call::take_scratch(int64_t count, size_t element_bytes) {
   const auto base = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(context_.workspace), 1);
   const uintptr_t address = round_up<uintptr_t>(base, kScratchAlignment) + scratch_bytes_;
   scratch_bytes_ += round_up(count * element_bytes, kScratchAlignment);
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): a query has no memory yet
+  auto* piece = reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr): a query has no memory
+  if (context_.workspace != nullptr && !queue_.on_gpu &&
+      scratch_bytes_ + kScratchAlignment <= context_.workspace_bytes) {
+    const size_t bytes = count * element_bytes;
+    forbid_access(piece + bytes, round_up(bytes, kScratchAlignment) - bytes);
+  }
+  return piece;
 }
 
 bool Call::ready() {

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/sanitizer.h"
 
 namespace turnout::gemm::cpu {
 namespace {
@@ -38,7 +39,9 @@ class OpenBlas {
   OpenBlas() {
     const std::filesystem::path path = kOwnFolder / TURNOUT_OPENBLAS_FILE;
     // Without a prefix, its symbols have to be kept from those of another OpenBLAS in the process.
-    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | (kPrefix.empty() ? RTLD_DEEPBIND : 0));
+    // AddressSanitizer refuses that.
+    void* library =
+        dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | (kPrefix.empty() && !kSanitized ? RTLD_DEEPBIND : 0));
     if (library == nullptr) fail(TURNOUT_UNSUPPORTED, "the CPU backend cannot load OpenBLAS: ", dlerror());
     find(library, "cblas_sgemm", sgemm);
     find(library, "openblas_set_num_threads", set_num_threads);
