@@ -1,4 +1,4 @@
-"""A separate CMake project finds the installed package and runs the whole layer from C."""
+"""A separate CMake project finds the installed package and runs the whole layer from C, in both passes."""
 
 import math
 import re
@@ -19,16 +19,26 @@ def waves(*shape):
     return np.sin(np.arange(count) ** 2 + count).reshape(shape)
 
 
-def expected_output():
-    w_up, w_down = waves(4, 4, 16), waves(4, 8, 4)
+def layer(x, logits, w_up, w_down):
     out = np.zeros((3, 4))
-    for token, (x, logits) in enumerate(zip(waves(3, 4), waves(3, 4), strict=True)):
-        chosen = np.argsort(-logits)[:2]
+    for token, (row, scores) in enumerate(zip(x, logits, strict=True)):
+        chosen = np.argsort(-scores)[:2]
         for expert in chosen:
-            gate, up = np.split(x @ w_up[expert], 2)
-            weight = np.exp(logits[expert]) / np.exp(logits[chosen]).sum()
+            gate, up = np.split(row @ w_up[expert], 2)
+            weight = np.exp(scores[expert]) / np.exp(scores[chosen]).sum()
             out[token] += weight * (gate / (1 + np.exp(-gate)) * up) @ w_down[expert]
     return out
+
+
+def expected_results(step=1e-6):
+    """The output, and the gradients of |out|^2 / 2 by central differences."""
+    inputs = {"x": waves(3, 4), "logits": waves(3, 4), "w_up": waves(4, 4, 16), "w_down": waves(4, 8, 4)}
+    results = {"out": layer(**inputs).ravel()}
+    for name, value in inputs.items():
+        steps = step * np.eye(value.size).reshape(-1, *value.shape)
+        changes = [layer(**inputs | {name: value + s}) - layer(**inputs | {name: value - s}) for s in steps]
+        results[f"grad_{name}"] = np.reshape(changes, (value.size, -1)) @ results["out"] / (2 * step)
+    return results
 
 
 @installed
@@ -49,4 +59,6 @@ def test_the_example_builds_and_computes_the_layer(tmp_path):
     )
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     output = subprocess.run([tmp_path / "layer"], check=True, capture_output=True, text=True).stdout
-    np.testing.assert_allclose(np.loadtxt(output.splitlines()), expected_output(), atol=1e-5)
+    printed = {name: np.array(values, float) for name, *values in map(str.split, output.splitlines())}
+    for name, want in expected_results().items():
+        np.testing.assert_allclose(printed[name], want, rtol=1e-5, atol=1e-5, err_msg=name)
