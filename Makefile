@@ -3,11 +3,16 @@
 #   make test [ARGS="-k router"]              the C++ and Python tests, on the GPU too if there is one
 #   make lint                                 formatters, linters and the type checker
 #   make wheel                                a wheel in dist/
+#   make check-wheel [ARGS="bare jax"]        that wheel in new environments, for each of PYTHONS
+#   make sanitize-cpu                         the C++ tests and the fuzz, under AddressSanitizer and UBSan
+#   make sanitize-gpu [TOOLS=memcheck]        every kernel under compute-sanitizer
 # CMAKE_ARGS goes to CMake, as in CMAKE_ARGS=-DTURNOUT_CUDA=OFF.
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/package
+SANITIZED_BUILD ?= build/sanitized
+TOOLS ?= memcheck initcheck synccheck racecheck
 
 BIN := $(abspath $(VENV))/bin
 export PYTHON
@@ -28,7 +33,7 @@ BUILD_OPTIONS = --verbose --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 
 C_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test lint wheel install install-with-tests clean
+.PHONY: demo test lint wheel check-wheel sanitize-cpu sanitize-gpu install install-with-tests clean
 .NOTPARALLEL:
 
 demo: install
@@ -52,6 +57,26 @@ lint: $(VENV)/has-lint install-with-tests
 wheel: $(VENV)/has-demo
 	$(BIN)/python -m pip wheel $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF --wheel-dir dist .
 
+check-wheel: wheel
+	tools/check_wheel.sh $$(ls -t dist/*.whl | head -1) $(ARGS)
+
+# It is also a build with no CUDA toolkit and no Python extension. The tests run side by side, so their idle
+# threads must not spin.
+sanitize-cpu: $(VENV)/has-demo $(VENV)/has-test
+	$(BIN)/cmake -S . -B $(SANITIZED_BUILD) -G Ninja -DTURNOUT_SANITIZE=ON -DTURNOUT_TESTS=ON \
+		-DCMAKE_CUDA_COMPILER=NOTFOUND -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH=$(DEBIAN)
+	$(BIN)/cmake --build $(SANITIZED_BUILD) --parallel $$(nproc)
+	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(SANITIZED_BUILD) --parallel $$(nproc) \
+		--output-on-failure --no-tests=error
+
+# initcheck has to see PyTorch's kernels write, so it watches all kernels.
+sanitize-gpu: install-with-tests
+	for tool in $(TOOLS); do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$$([ $$tool = initcheck ] || echo --kernel-name kns=turnout) \
+			$(BIN)/python -m pytest -m gpu tests/pytorch/test_every_kernel.py $(ARGS) || exit; \
+	done
+
 # Both use one build folder, so the library is compiled once.
 install: $(VENV)/has-demo
 	$(BIN)/python -m pip install $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF .
@@ -64,4 +89,4 @@ $(VENV)/has-%: pyproject.toml tools/environment.sh
 	touch $@
 
 clean:
-	rm -rf $(BUILD) dist
+	rm -rf $(BUILD) $(SANITIZED_BUILD) dist

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: environment.sh FOLDER GROUP
 # Makes a virtual environment in FOLDER, if there is none, and installs a group of requirements into it:
-# "demo" (the build's and the demo's), or a dependency group of pyproject.toml.
+# "pip" (nothing else), "demo" (the build's and the demo's), or a dependency group of pyproject.toml.
 #
 # Debian ships pip, Python's headers and GoogleTest apart from Python and the compiler. Those that are missing
 # are unpacked under FOLDER/debian, which needs no root and leaves the system as it is.
@@ -58,6 +58,7 @@ pip_install() { "$venv/bin/python" -m pip install --disable-pip-version-check "$
 [[ -x $venv/bin/pip ]] || create
 pip_install --quiet 'pip>=25.1' # For --group.
 case $group in
+  pip) ;;
   demo)
     provide_python_headers
     pip_install --no-compile 'cmake>=3.26' ninja --requirement <(demo_requirements)

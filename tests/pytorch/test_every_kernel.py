@@ -1,4 +1,4 @@
-"""The workload for compute-sanitizer, which `make sanitize` runs:
+"""The workload for compute-sanitizer, which `make sanitize-gpu` runs:
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --kernel-name kns=turnout \\
         python -m pytest -m gpu tests/pytorch/test_every_kernel.py
