@@ -128,8 +128,9 @@ def _no_derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: C
     return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
 
 
-def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Gradients and pre-activations that nobody reads are not computed."""
+    equation: JaxprEqn = others[-1]  # Newer releases of JAX pass the live inputs before it.
     if not any(used):
         return [False] * len(equation.invars), None
     call: Call = equation.params["call"]
