@@ -3,6 +3,7 @@
 Lengths may be a tracer's symbols, so they only go through arithmetic and comparisons.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -56,15 +57,14 @@ class Coding(NamedTuple):
         """As one argument of a registered operator."""
         return f"{self.transposed},{self.format},{self.swizzled},{self.columnwise}"
 
-    @staticmethod
-    def from_scheme(scheme: str) -> "Coding":
-        transposed, format, swizzled, columnwise = scheme.split(",")
-        known = format if format in FORMATS else None
-        return Coding(transposed == "True", known, swizzled == "True", columnwise == "True")
-
     def shape_of(self, rows: int, cols: int) -> tuple[int, int]:
         """Of the factor, from that of the stored matrices."""
         return (cols, rows) if self.transposed else (rows, cols)
+
+
+_FLAGS = (False, True)
+_CODINGS = itertools.starmap(Coding, itertools.product(_FLAGS, (None, *FORMATS), _FLAGS, _FLAGS))
+CODING_OF_SCHEME = {coding.scheme: coding for coding in _CODINGS}
 
 
 def product_fields(
@@ -100,7 +100,7 @@ def mxfp8_layout(format: str, batch_dim: int, shape: Sequence[int]) -> Layout:
 def copy_along(quantized: Any, axis: int) -> tuple[Any, Coding]:
     """The copy of a `Quantized` whose blocks run along its axis -1 or -2, or else its only one."""
     columnwise = (axis == -2) != quantized.transposed
-    if (quantized.col if columnwise else quantized.row) is None:
+    if ("col" if columnwise else "row") not in quantized._sides():
         columnwise = not columnwise
     coding = Coding(quantized.transposed, quantized.format, quantized.swizzled, columnwise)
     return quantized.col if columnwise else quantized.row, coding
@@ -141,7 +141,7 @@ def check_types(x: str | None, w: str | None, recipe: str | None, **others: str 
 
 
 def check_quantized_x(x: Any, batch_dim: int) -> None:
-    if x.format not in FORMATS or x.batch_dim != batch_dim or x.transposed or x.row is None:
+    if x.format not in FORMATS or x.batch_dim != batch_dim or x.transposed or "row" not in x._sides():
         raise ValueError(
             "batched_gemm: a quantized x must have the row-wise copy of quantize(x, 'mxfp8', "
             f"batch_dim={batch_dim}), got {x!r} with batch_dim={x.batch_dim}"
@@ -149,7 +149,7 @@ def check_quantized_x(x: Any, batch_dim: int) -> None:
 
 
 def check_quantized_w(w: Any) -> None:
-    if w.batch_dim != 0 or (w.row if w.transposed else w.col) is None:
+    if w.batch_dim != 0 or ("row" if w.transposed else "col") not in w._sides():
         raise ValueError(
             "batched_gemm: a quantized w must have blocks along `in`, as quantize(w_out_in, format, "
             f"batch_dim=0).mT has, got {w!r} with batch_dim={w.batch_dim}"

@@ -277,6 +277,8 @@ bool adds_bias(const BlasProduct& product) {
 }  // namespace
 
 bool blas_multiply(void* stream, const BlasProduct& product, void* workspace, uint64_t workspace_bytes) {
+  // cuBLAS promises no more than 32 bits for a leading dimension.
+  if (std::max({product.a.ld, product.b.ld, product.c.ld, product.d.ld}) > INT32_MAX) return false;
   const RelaxedCapture relaxed;
   if (adds_bias(product)) {
     BlasProduct plain = product;

@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
-from turnout.torch import Quantized, batched_gemm, quantize
+from turnout import _C
+from turnout.torch import Quantized, _batched_ops, batched_gemm, quantize
 
 BATCH_DIMS = [-2, 0]
 
@@ -210,6 +211,22 @@ def test_weights_in_other_formats(device, format, batch_dim):
     want = reference(x, packed.dequantize(torch.float32), bias, grad, batch_dim)
     assert_close(matrices(out, batch_dim), want[0], dtype=x.dtype)
     assert_close(matrices(x.grad, batch_dim), want[1], dtype=x.dtype)
+
+
+def test_the_native_path_is_handed_swizzled_scales_along_the_sum(monkeypatch):
+    calls, real = [], _C.strided_batched_gemm
+
+    def widen_instead(**fields):
+        calls.append(fields)
+        real(**fields | {"native_mxfp8": False})
+
+    monkeypatch.setattr(_batched_ops, "uses_native_mxfp8", lambda *tensors: True)
+    monkeypatch.setattr(_C, "strided_batched_gemm", widen_instead)
+    assert_matches(batched_gemm, *operands("cpu"), recipe="mxfp8")
+    assert [(call["transpose_a"], call["transpose_b"]) for call in calls] == [(1, 0), (0, 0), (0, 1)]
+    for call in calls:
+        assert all(call[name] for name in ("native_mxfp8", "a_swizzled", "b_swizzled"))
+        assert not any(call[name] for name in ("a_blocks_across", "b_blocks_across"))
 
 
 def test_mxfp8_beyond_the_bound_on_scratch(gpu):

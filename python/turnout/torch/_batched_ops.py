@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from turnout._batched import (
+    CODING_OF_SCHEME,
     Coding,
     Placement,
     copy_along,
@@ -33,7 +34,7 @@ class Factor(NamedTuple):
 
     @property
     def coding(self) -> Coding:
-        return Coding.from_scheme(self.scheme)
+        return CODING_OF_SCHEME[self.scheme]
 
     @property
     def mT(self) -> "Factor":

@@ -59,7 +59,9 @@ def _quantized_product(
 ) -> Tensor:
     sources = x if isinstance(x, Tensor) else None, w if isinstance(w, Tensor) else anchor
     needs_x = _needs_grad(x)
-    needs_w = _needs_grad(w) if isinstance(w, Tensor) else main_grad is not None and torch.is_grad_enabled()
+    needs_w = _needs_grad(sources[1]) or (
+        sources[1] is None and main_grad is not None and torch.is_grad_enabled()
+    )
     if recipe is not None:
         x = ops.to_mxfp8(x, True, needs_w) if isinstance(x, Tensor) else x
         w = ops.to_mxfp8(w, needs_x, True) if isinstance(w, Tensor) else w
@@ -106,7 +108,7 @@ def anchored_batched_gemm(
     main_grad: Tensor | None,
     anchor: Tensor | None,
 ) -> Tensor:
-    """`batched_gemm`, for a module that holds a `new_anchor`."""
+    """`batched_gemm`. An `anchor` stands for a quantized `w`, and without `main_grad` gets its gradient."""
     for name, operand in (("x", x), ("w", w)):
         if not isinstance(operand, Quantized):
             check_tensor("batched_gemm", name, operand)
