@@ -84,7 +84,7 @@ def test_the_recipe_quantizes_all_three_passes(device, batch_dim, transpose_w):
     assert_close(jax.vmap(function, (0, None, None))(np.stack([x, x]), w, bias)[1], want[0])
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_a_quantized_weight_passes_gradients_to_the_rest(device, format):
     x, w, bias = operands(jnp.bfloat16, transpose_w=True)
     packed = quantize(w, format, columnwise=True, batch_dim=0)

@@ -361,7 +361,7 @@ def test_bad_arguments_are_named(device):
         ({"main_grad": torch.zeros(3, device=device)}, ValueError, "main_grad must have its weight's shape"),
         ({"w": quantize(w, "mxfp8", batch_dim=0)}, ValueError, "blocks along `in`"),
         ({"x": x.float(), "w": packed}, TypeError, "x must be bfloat16 beside a quantized operand"),
-        ({"x": quantize(x, "mxfp8")}, ValueError, "a quantized x must be"),
+        ({"x": quantize(x, "mxfp8")}, ValueError, "a quantized x must have the row-wise copy"),
         ({"w": quantize(w.mT, "nvfp4", batch_dim=0).mT, "recipe": "mxfp8"}, ValueError, "w must be MXFP8"),
     ]:
         with pytest.raises(error, match=f"batched_gemm: .*{message}"):

@@ -70,7 +70,8 @@ def _quantized_product(
     kept_x = _NOT_KEPT if not needs_w else left if recipe is None else ops.factor_of(x, -2)
     kept_w = _NOT_KEPT if not needs_x else right if recipe is None else ops.factor_of(w, -1)
     arguments: list[Any] = [*sources, bias, order, dtype, main_grad, recipe is not None]
-    return ops.quantized_batched_gemm(*arguments, *left, *right, *kept_x, *kept_w)
+    arguments += [*left, *right, *kept_x, *kept_w]
+    return ops.quantized_batched_gemm(*arguments)
 
 
 def _in_equal_groups(x: Tensor | Quantized, w: Quantized, batch_dim: int, **options: Any) -> Tensor:

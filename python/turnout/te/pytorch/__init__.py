@@ -1,5 +1,6 @@
 """Stand-ins for parts of `transformer_engine.pytorch`."""
 
+from turnout.te.pytorch.batched import BatchedGEMM
 from turnout.te.pytorch.grouped_linear import GroupedLinear
 from turnout.te.pytorch.quantization import autocast, fp8_autocast, fp8_model_init, quantized_model_init
 from turnout.te.pytorch.quantizers import DType, MXFP8Quantizer, NVFP4Quantizer, Quantizer, split_quantize
@@ -10,6 +11,7 @@ from turnout.te.pytorch.router import (
 )
 
 __all__ = [
+    "BatchedGEMM",
     "DType",
     "GroupedLinear",
     "MXFP8Quantizer",
