@@ -228,8 +228,8 @@ def quantized_batched_gemm(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...]) -> None:
     """What gradients look like, from the arguments that both differentiable operators begin with."""
-    ctx.like_x, ctx.like_w = (None if t is None else (_order_of(t), t.dtype) for t in inputs[:2])
-    ctx.bias_dtype = None if inputs[2] is None else inputs[2].dtype
+    ctx.x_order, ctx.w_order = (None if t is None else _order_of(t) for t in inputs[:2])
+    ctx.x_dtype, ctx.w_dtype, ctx.bias_dtype = (None if t is None else t.dtype for t in inputs[:3])
     # Not saved with the rest: other micro-batches add to the buffer before this one's backward pass.
     ctx.main_grad = inputs[5]
 
@@ -248,11 +248,11 @@ def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     x, w = ctx.saved_tensors
     grad_x = grad_w = None
     if x is not None or w is not None:
-        operand = _readable(grad_out.to(ctx.like_x[1]))
+        operand = _readable(grad_out.to(ctx.x_dtype))
     if w is not None:
-        grad_x = batched_gemm(operand, w.mT, None, *ctx.like_x, None)
+        grad_x = batched_gemm(operand, w.mT, None, ctx.x_order, ctx.x_dtype, None)
     if x is not None and ctx.main_grad is None:
-        grad_w = batched_gemm(x.mT, operand, None, *ctx.like_w, None)
+        grad_w = batched_gemm(x.mT, operand, None, ctx.w_order, ctx.w_dtype, None)
     elif x is not None:
         _add_product(*Factor(x.detach()).mT, *Factor(operand.detach()), ctx.main_grad)
     return grad_x, grad_w, _bias_grad(ctx, grad_out), None, None, None
@@ -277,12 +277,12 @@ def _backward_quantized(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]
             operand = _readable(grad_out.to(torch.bfloat16))
     if w is not None:
         grad_x = _batched_gemm_of_factors(
-            *factor_of(operand, -1), *Factor(w, w_scale, ctx.w_scheme).mT, *ctx.like_x
+            *factor_of(operand, -1), *Factor(w, w_scale, ctx.w_scheme).mT, ctx.x_order, ctx.x_dtype
         )
     if x is not None:
         factors = (*Factor(x, x_scale, ctx.x_scheme).mT, *factor_of(operand, -2))
         if ctx.main_grad is None:
-            grad_w = _batched_gemm_of_factors(*factors, *ctx.like_w)
+            grad_w = _batched_gemm_of_factors(*factors, ctx.w_order, ctx.w_dtype)
         else:
             _add_product(*factors, ctx.main_grad)
     return grad_x, grad_w, _bias_grad(ctx, grad_out), *[None] * 16
