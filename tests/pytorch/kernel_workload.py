@@ -10,13 +10,15 @@ from dataclasses import replace
 
 import torch
 
-from tests.pytorch.checks import FLOAT_TYPES
+from tests.pytorch.checks import FLOAT_TYPES, assert_close
 from tests.pytorch.contract.problem import Case, limited, place
 from tests.pytorch.contract.quant import SCHEMES
 from tests.pytorch.contract.table import OPERATIONS
 from tests.pytorch.quant_reference import assert_same, uneven
-from tests.pytorch.quantized_reference import FORMATS
+from tests.pytorch.quantized_reference import FORMATS, exact, grouped_product, quantize_weight
+from turnout import _C
 from turnout.torch import quantize, ragged_gather, split_quantize
+from turnout.torch._operands import put_quantized, row_copy
 
 HALVES = [torch.bfloat16, torch.float16]
 INDEX_TYPES = [torch.int32, torch.int64]
@@ -74,8 +76,8 @@ def rows(device):
 
 def quantizers(device):
     for scheme, dtype in itertools.product(SCHEMES, FLOAT_TYPES):
-        shape = {"tokens": 144, "width": 160} if dtype == torch.bfloat16 else {"tokens": 37, "width": 131}
-        check("quantize", device, dtype=dtype, options={"scheme": scheme}, **shape)
+        for tokens, width in ((144, 160), (37, 131)):
+            check("quantize", device, tokens=tokens, width=width, dtype=dtype, options={"scheme": scheme})
     for scheme in SCHEMES:
         check("split_quantize", device, tokens=300, width=160, options={"scheme": scheme})
     for splits in (5, 300):
@@ -135,14 +137,38 @@ def accumulated_gradients(device):
 
 def quantized_operands(device):
     """Few rows leave the weights packed, and more than 128 for each expert widen them."""
-    for format, (tokens, width) in itertools.product(FORMATS, [(3, 131), (90, 256), (400, 256)]):
+    for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (400, 256)]):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
         run("experts-weights", options={"format": format, "gates": "pair" if tokens == 90 else "first"})
+    for format, tokens in itertools.product(FORMATS, [13, 30]):  # The packed kernel's taller tiles.
+        check(
+            "grouped_gemm-weight",
+            device,
+            tokens=tokens,
+            width=256,
+            experts=1,
+            outsiders=False,
+            options={"format": format},
+        )
     for format, dtype in zip(FORMATS, itertools.cycle(FLOAT_TYPES)):
         check("grouped_gemm-splits", device, width=136, options={"format": format})
         check("grouped_gemm-splits", device, width=43, dtype=dtype, options={"format": format})
         check("experts-weights", device, dtype=dtype, options={"format": format})
+
+
+def two_quantized_operands(device):
+    """Each pair of FP8 types. As only C can, the call leaves out the groups' sizes, which are the splits'."""
+    sizes = [150, 0, 21]
+    x, w = uneven(sum(sizes), 272), uneven(len(sizes), 272, 144)
+    for left, right in itertools.product(["fp8", "fp8_e5m2 1x128"], ["fp8 128x128", "fp8_e5m2 1x128"]):
+        rows = split_quantize(x.to(device), sizes, **FORMATS[left])
+        weight = quantize_weight(w.to(device), **FORMATS[right])
+        fields = {"x": None, "w": None, "out": x.new_empty(len(x), 144, device=device)}
+        put_quantized(fields, "x", row_copy(rows), offsets=rows.offsets)
+        put_quantized(fields, "w", row_copy(weight))
+        _C.grouped_gemm(**fields)
+        assert_close(fields["out"], grouped_product(exact(rows).cpu(), exact(weight).cpu(), sizes), fp8=True)
 
 
 def recipes(device):
@@ -225,6 +251,7 @@ PRODUCTS = [
     wide_tiles,
     accumulated_gradients,
     quantized_operands,
+    two_quantized_operands,
     recipes,
     batches,
     corrupt_groups,

@@ -86,7 +86,7 @@ def _row_cases() -> Iterator[Case]:
         "indices": _integers(0, 301, 903),
         "weights": Floats((903,)),
     }
-    in_range = entries | {"start": Integers(17), "end": Integers(800), "grad_out": rows}
+    in_range: Inputs = entries | {"start": Integers(17), "end": Integers(800), "grad_out": rows}
     yield Case("ragged_gather", partial(_call, "ragged_gather"), in_range, tolerance)
     yield Case("ragged_gather_reduce", _gather_reduce, entries | {"grad_out": tokens}, tolerance)
 

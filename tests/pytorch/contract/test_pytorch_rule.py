@@ -12,6 +12,7 @@ from tests.pytorch.contract.problem import Case, assert_same_bits, noting, place
 from tests.pytorch.contract.table import each_operation
 
 pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
+QUICK_CHECKS = ("test_schema", "test_autograd_registration", "test_faketensor")
 WEIGHTS = {"w", "w_up", "w_gate", "w_down", "mat_b"}
 each_with_gradients = each_operation(lambda operation: operation.trainable(operation.arguments(Case())))
 
@@ -71,7 +72,9 @@ def test_opcheck_of_each_operator_in_both_passes(cpu_or_gpu, operation):
     assert calls
     for (function, forward), args in calls.items():
         trained = functools.partial(as_leaf, trained=forward)
-        torch.library.opcheck(function, tree_map_only(torch.Tensor, trained, args))
+        # Tracing takes seconds, so it is left to the test of torch.compile for backward operators and variants.
+        options = {} if forward and "-" not in operation.name else {"test_utils": QUICK_CHECKS}
+        torch.library.opcheck(function, tree_map_only(torch.Tensor, trained, args), **options)
 
 
 @each_operation(lambda operation: WEIGHTS & set(operation.trainable(operation.arguments(Case()))))
