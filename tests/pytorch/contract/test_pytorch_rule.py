@@ -72,7 +72,7 @@ def test_opcheck_of_each_operator_in_both_passes(cpu_or_gpu, operation):
     assert calls
     for (function, forward), args in calls.items():
         trained = functools.partial(as_leaf, trained=forward)
-        # Tracing takes seconds, so it is left to the test of torch.compile for backward operators and variants.
+        # Tracing takes seconds, so for backward operators and variants only the test of compile does it.
         options = {} if forward and "-" not in operation.name else {"test_utils": QUICK_CHECKS}
         torch.library.opcheck(function, tree_map_only(torch.Tensor, trained, args), **options)
 
