@@ -65,12 +65,14 @@ def test_forward_mode_and_second_derivatives(device):
 
 def test_ragged_dot_is_a_drop_in(device):
     ours, theirs = (list(inspect.signature(f).parameters) for f in (tj.ragged_dot, jax.lax.ragged_dot))
-    assert ours[: len(theirs)] == theirs  # JAX 0.10.0 lacks the last one.
+    assert ours[: len(theirs)] == theirs  # Older releases of JAX lack the last ones.
     x, w, _ = operands(jnp.bfloat16)
     got = tj.ragged_dot(x, w, SIZES.astype(np.uint8), preferred_element_type=jnp.float32)
     assert got.dtype == jnp.float32
     assert_close(got, in_float64(lambda x, w: jax.lax.ragged_dot(x, w, SIZES), x, w))
     assert jax.eval_shape(tj.ragged_dot, x, w.astype(np.float32), SIZES).dtype == jnp.float32
+    with pytest.raises(ValueError, match="reduction_order must be None"):
+        tj.ragged_dot(x, w, SIZES, reduction_order="sequential")
 
 
 def test_transformer_engine_names(device):

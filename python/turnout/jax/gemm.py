@@ -78,14 +78,19 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
     group_offset: Scalar | None = None,
     out_sharding: Any = None,
+    *,
+    reduction_order: None = None,
 ) -> Array:
     """`jax.lax.ragged_dot`: `lhs` [M, K] by `rhs` [G, K, N] in groups of `group_sizes` rows, as [M, N].
 
     Operands are promoted to one type, which is bfloat16, float16 or float32. Products are exact and sums
     float32, so `precision` has no effect. With `group_offset` (a scalar, or of shape [1]), `group_sizes`
     covers all groups and `rhs` holds G of them, from that one on. Rows of no such group are zero.
+    The order of a sum cannot be chosen.
     """
     operation = "ragged_dot"
+    if reduction_order is not None:
+        raise ValueError(f"ragged_dot: reduction_order must be None, got {reduction_order!r}")
     lhs, rhs = as_array(operation, "lhs", lhs), as_array(operation, "rhs", rhs)
     sizes = _as_index(as_array(operation, "group_sizes", group_sizes))
     if group_offset is None and sizes.shape != rhs.shape[:1]:
