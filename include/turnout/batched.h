@@ -35,6 +35,12 @@ typedef struct turnout_strided_batched_gemm_args {
   float alpha; /* taken as it is: set it to 1 for a plain product */
   float beta;
 
+  /* Nonzero hands two MXFP8 operands to Blackwell's tensor cores instead of widening them to bfloat16, and is
+   * TURNOUT_UNSUPPORTED on any other device. They must be swizzled, in blocks along k and not both E5M2, with
+   * sizes, strides and addresses that are multiples of 16 bytes; others are still widened.
+   * This path has been compiled, but never run. */
+  int32_t native_mxfp8;
+
   const DLTensor* a; /* bfloat16, float16, float32 or MXFP8 codes */
   int64_t lda;
   int64_t stride_a;
@@ -62,12 +68,6 @@ typedef struct turnout_strided_batched_gemm_args {
   const DLTensor* d; /* any float type */
   int64_t ldd;
   int64_t stride_d;
-
-  /* Nonzero hands two MXFP8 operands to Blackwell's tensor cores instead of widening them to bfloat16, and is
-   * TURNOUT_UNSUPPORTED on any other device. They must be swizzled, in blocks along k and not both E5M2, with
-   * sizes, strides and addresses that are multiples of 16 bytes; others are still widened.
-   * This path has been compiled, but never run. */
-  int32_t native_mxfp8;
 } turnout_strided_batched_gemm_args;
 
 TURNOUT_API turnout_status turnout_strided_batched_gemm(const turnout_strided_batched_gemm_args* args,

@@ -250,6 +250,7 @@ TEST(BatchedApi, RefusesNativeMxFp8OnTheCpu) {
                                          .n = 1,
                                          .k = 32,
                                          .alpha = 1,
+                                         .native_mxfp8 = 1,
                                          .a = codes.view(),
                                          .lda = 32,
                                          .a_scale = scale.view(),
@@ -258,8 +259,7 @@ TEST(BatchedApi, RefusesNativeMxFp8OnTheCpu) {
                                          .ldb = 32,
                                          .b_scale = scale.view(),
                                          .d = d.view(),
-                                         .ldd = 1,
-                                         .native_mxfp8 = 1};
+                                         .ldd = 1};
   EXPECT_EQ(call_with_workspace(turnout_strided_batched_gemm, args), TURNOUT_UNSUPPORTED);
   EXPECT_NE(std::string(turnout_last_error()).find("native_mxfp8 needs a Blackwell GPU"), std::string::npos);
   EXPECT_EQ(d.values[0], 0);
