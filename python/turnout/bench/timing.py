@@ -1,13 +1,14 @@
 """How everything is timed: contenders take turns, since a card slows under load, and report their medians."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 import torch
 
-ROUNDS = 9
+ROUNDS = 15
 ROTATION = 16  # Sets of inputs and outputs that a short kernel goes through, so that the L2 cache holds none.
 _SHORTEST_TURN = 1e-3  # Seconds. A quicker call is repeated, to stand clear of the clock's noise.
 
@@ -39,15 +40,16 @@ def _start_turn(call: Call, repeats: int, device: torch.device) -> Callable[[], 
 def race(contenders: Mapping[str, Call], device: torch.device, rounds: int = ROUNDS) -> dict[str, float]:
     """The median seconds of each call. Run each once beforehand, as checking its result does.
 
-    The host does not wait between turns, so the card never idles. Each round starts one contender later.
+    The host does not wait between turns, so the card never idles. The order changes from round to round,
+    because a card that has just drawn much power slows whoever comes next.
     """
     trials = {name: _start_turn(call, 1, device) for name, call in contenders.items()}
     repeats = {name: math.ceil(_SHORTEST_TURN / max(wait(), 1e-5)) for name, wait in trials.items()}
     names = list(contenders)
     turns: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
-    for round_index in range(rounds):
-        first = round_index % len(names)
-        for name in names[first:] + names[:first]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
             turns[name].append(_start_turn(contenders[name], repeats[name], device))
     return {name: statistics.median(wait() for wait in waits) for name, waits in turns.items()}
 
