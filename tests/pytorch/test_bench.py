@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from turnout.bench import runner, timing
+from turnout.bench.training import peak_of_temporaries
 from turnout.bench.workloads import LAYERS, WrongResultError, group_sizes, routing, verify
 
 CPU = torch.device("cpu")
@@ -47,3 +48,10 @@ def test_routing_is_uneven(layer):
 def test_wrong_results_are_caught(got, want):
     with pytest.raises(WrongResultError, match="product"):
         verify("product", torch.tensor(got), torch.tensor(want))
+
+
+def test_scratch_counts_only_what_is_freed():
+    steps = [("alloc", 1, 10), ("alloc", 2, 500), ("alloc", 3, 7), ("free_requested", 1, 10)]
+    steps += [("alloc", 1, 900), ("alloc", 4, 5), ("free_requested", 3, 7), ("free_requested", 4, 5)]
+    events = [dict(zip(("action", "addr", "size"), step, strict=True)) for step in steps]
+    assert peak_of_temporaries(events) == 17

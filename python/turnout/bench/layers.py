@@ -110,7 +110,7 @@ def _with_tenfold_tokens(usual: Step, layer: Layer) -> Step:
 def harder_cases(bench: Bench) -> None:
     table = bench.table(
         "Harder cases beside the usual layer, forward plus backward",
-        ["ms", "usual ms", "time / usual", "scratch / usual"],
+        ["ms", "usual ms", "time / usual", "scratch / usual", "peak / usual"],
     )
     cases = [
         ("gpt-oss-20b", "biases, clamp", _as_gpt_oss, 1 / 0.93),
@@ -123,10 +123,11 @@ def harder_cases(bench: Bench) -> None:
         usual = Step.random(experts, layer, bench.device)
         usual.check(layer_name, usual.through(peers.torch_experts)())
         harder = make_harder(usual, layer)
-        scratch = harder.memory().scratch / usual.memory().scratch
+        scratch = harder.scratch() / usual.scratch()
+        peak = harder.memory().peak / usual.memory().peak
         seconds = bench.race({"harder": harder, "usual": usual})
         time = seconds["harder"] / seconds["usual"]
-        table.add(label, 1e3 * seconds["harder"], 1e3 * seconds["usual"], time, scratch)
+        table.add(label, 1e3 * seconds["harder"], 1e3 * seconds["usual"], time, scratch, peak)
         bench.require(f"{label}, time / usual", time, at_most=round(most_time, 3))
         if make_harder is _with_tenfold_tokens:
             bench.require(f"{label}, scratch / usual", scratch, at_most=10.5)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,23 @@ class Memory:
 
     kept: float = math.nan  # From the forward pass to the backward pass, without the output.
     peak: float = math.nan
-    scratch: float = math.nan  # The peak of either pass, without the results that exist by its end.
 
 
 def _requested_bytes(kind: str) -> int:
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{kind}"])
+
+
+def peak_of_temporaries(events: list[dict[str, Any]]) -> int:
+    """Read backwards, a temporary begins where it is freed. What is never freed does not count."""
+    held: dict[int, int] = {}
+    peak = 0
+    for event in reversed(events):
+        if event["action"] == "free_requested":
+            held[event["addr"]] = event["size"]
+            peak = max(peak, sum(held.values()))
+        elif event["action"] == "alloc":
+            held.pop(event["addr"], None)
+    return peak
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,18 @@ class Step:
         before = _requested_bytes("current")
         y = self.forward(**self.inputs)
         kept = _requested_bytes("current") - before - y.nbytes
-        forward_scratch = _requested_bytes("peak") - before - y.nbytes
-        results = sum(t.nbytes for t in self._backward(y).values())
-        peak = _requested_bytes("peak") - before
-        return Memory(kept, peak, max(forward_scratch, peak - results))
+        self._backward(y)
+        return Memory(kept, _requested_bytes("peak") - before)
+
+    def scratch(self) -> float:
+        """The most bytes that a step holds at once of what it frees again, by the allocator's own record."""
+        if not self.grad_y.is_cuda:
+            return math.nan
+        torch.cuda.memory._record_memory_history(context=None, stacks="python", clear_history=True)
+        try:
+            results = self()
+            events = torch.cuda.memory._snapshot()["device_traces"][self.grad_y.get_device()]
+        finally:
+            torch.cuda.memory._record_memory_history(enabled=None)
+        del results
+        return peak_of_temporaries(events)
