@@ -261,8 +261,8 @@ def test_nvfp4_follows_the_generator(device):
     assert torch.equal(first["out"], second["out"])
     assert not any(torch.equal(first[field], second[field]) for field in ("x", "w_up", "w_down"))
 
-    def checkpointed(**arguments):
-        return checkpoint(experts, use_reentrant=False, **arguments)
+    def checkpointed(x, **arguments):  # It saves the generators of its positional tensors' devices.
+        return checkpoint(experts, x, use_reentrant=False, **arguments)
 
     assert_same_bits(seeded(differentiate, checkpointed, layer, layer["x"], recipe="nvfp4"), first)
 
