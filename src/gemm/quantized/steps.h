@@ -8,6 +8,21 @@
 
 namespace turnout::gemm {
 
+// Calls body(index, span) for all spans. They are loaded in batches, or a GPU would wait for each in turn.
+template <typename Body>
+TURNOUT_HOST_DEVICE void for_each_span(const GroupTable& table, Body&& body) {
+  constexpr int kInFlight = 16;
+  for (int first = 0; first < table.count; first += kInFlight) {
+    GroupSpan spans[kInFlight];
+    TURNOUT_UNROLL
+    for (int i = 0; i < kInFlight; ++i) spans[i] = table.spans[min_of(first + i, table.count - 1)];
+    TURNOUT_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i < table.count) body(first + i, spans[i]);
+    }
+  }
+}
+
 // An item is a split.
 struct SizesOfSplits {
   const int32_t* offsets;
@@ -27,10 +42,9 @@ struct SplitsOfGroups {
   TURNOUT_HOST_DEVICE void operator()(int64_t index) const {
     const GroupSpan span = groups.spans[index];
     int slots = 0;
-    for (int i = 0; i < groups.count; ++i) {
-      const GroupSpan other = groups.spans[i];
+    for_each_span(groups, [&](int /*place*/, const GroupSpan& other) {
       slots += other.group < span.group ? quant::pieces(other.rows, quant::kTileSide) : 0;
-    }
+    });
     first_rows[span.group] = span.begin;
     first_slots[span.group] = slots;
     if (span.group + 1 < groups.count) return;
@@ -53,12 +67,11 @@ struct BatchesOfGroups {
     const int first = span.group / batch_size * batch_size;
     int place = 0;
     int occupied = 0;
-    for (int i = 0; i < whole.count; ++i) {
-      const GroupSpan other = whole.spans[i];
+    for_each_span(whole, [&](int i, const GroupSpan& other) {
       const bool together = other.group >= first && other.group < first + batch_size;
       place += together && i < index ? 1 : 0;
       occupied += together && other.rows > 0 ? 1 : 0;
-    }
+    });
     spans[first + place] = {span.group - first, span.begin, span.rows};
     sizes[span.group] = span.rows;
     if (place == 0) summaries[first / batch_size] = {whole.summary->begin, whole.summary->end, occupied, 0};
@@ -83,7 +96,8 @@ struct MatchSplits {
     if (index < x.parts) {
       const quant::Part part = x.split(static_cast<int>(index));
       int32_t matches = 0;
-      for (int i = 0; i < groups.count; ++i) matches += same(part, GroupSpan(groups.spans[i])) ? 1 : 0;
+      for_each_span(groups,
+                    [&](int /*place*/, const GroupSpan& span) { matches += same(part, span) ? 1 : 0; });
       is_group[index] = matches;
     }
     if (index < groups.count) {
