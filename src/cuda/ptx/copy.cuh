@@ -15,6 +15,22 @@ __device__ __forceinline__ void cp_async_16(uint32_t target, const void* source,
                : "memory");
 }
 
+// The same for 4 or 16 bytes of a stream, of which L2 fetches 256 bytes at a time.
+template <int kBytes>
+__device__ __forceinline__ void cp_async_streaming(uint32_t target, const void* source,
+                                                   uint32_t source_bytes) {
+  static_assert(kBytes == 4 || kBytes == 16);
+  if constexpr (kBytes == 4) {
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+                 "r"(source_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(source_bytes)
+                 : "memory");
+  }
+}
+
 __device__ __forceinline__ void cp_async_commit_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

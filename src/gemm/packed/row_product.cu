@@ -1,0 +1,186 @@
+// out[r] = epilogue(x[r] w[g]) with packed weights, computed transposed: the weights are the tensor cores' A
+// operand, which comes from registers, and the rows of x are the B operand, eight at a time.
+//
+// A block takes one tile (tile.cuh) over the whole sum, through a ring of steps in shared memory
+// (loader.cuh). Each of its four warps widens 32 lines (codec.cuh): lane 4g + q has lines g and g + 8 of two
+// fragments, and pieces q and q + 4 of them.
+#include "cuda/launch.h"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "gemm/packed/epilogue.cuh"
+#include "gemm/packed/loader.cuh"
+
+namespace turnout::gemm::packed {
+namespace {
+
+constexpr int kLinesPerLane = 4;
+constexpr int kBlocksPerSm = 3;
+constexpr int kRingBytes = 72 * 1024;  // a third of Hopper's shared memory, less the rest
+
+struct SharedMemory {
+  Sources sources;
+  union {
+    alignas(128) char ring[kRingBytes];
+    TileSums sums;
+  };
+};
+
+// [fragment of lines][eight rows][as mma_m16n8k16 has them]
+template <int kRows>
+struct Sums {
+  static constexpr int kCount = kRows;
+
+  float values[2][kRows / 8][4] = {};
+
+  __device__ __forceinline__ float& operator[](int i) { return values[i / 4 % 2][i / 8][i % 4]; }
+  __device__ __forceinline__ static int line_of(int i) { return i / 2 % kLinesPerLane; }
+  __device__ __forceinline__ static int row_of(int i) { return i / 8 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+};
+
+// The slot of a lane's line i.
+__device__ __forceinline__ int slot_of(int i) { return threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4 + 8 * i; }
+
+template <typename Format, int kRows>
+__device__ __forceinline__ void multiply_piece(const StepMemory<Format, kRows>& step, int piece,
+                                               const int (&skews)[kLinesPerLane], Sums<kRows>& sums) {
+  const int g = threadIdx.x % 32 / 4;
+  uint4 codes[kLinesPerLane];
+  uint32_t multipliers[kLinesPerLane][Format::kScalesPerPiece] = {};
+#pragma unroll
+  for (int i = 0; i < kLinesPerLane; ++i) {
+    codes[i] = step.codes[slot_of(i)][step.place_of_piece(g, piece)];
+    const uint8_t* scales = reinterpret_cast<const uint8_t*>(step.scales[slot_of(i)]) + skews[i];
+#pragma unroll
+    for (int s = 0; s < Format::kScalesPerPiece && !Format::kScalesSums; ++s)
+      multipliers[i][s] = Format::multiplier(scales[piece * Format::kPieceElements / Format::kBlock + s]);
+  }
+#pragma unroll
+  for (int octet = 0; octet < Format::kOctets; ++octet) {
+    uint32_t pairs[kLinesPerLane][4];
+#pragma unroll
+    for (int i = 0; i < kLinesPerLane; ++i)
+      Format::widen(codes[i], octet, multipliers[i][octet * Format::kScalesPerPiece / Format::kOctets],
+                    pairs[i]);
+#pragma unroll
+    for (int eight = 0; eight < kRows / 8; ++eight) {
+      const uint4 x =
+          Format::pair_up(step.x[8 * eight + g][step.place_of_chunk(g, piece * Format::kOctets + octet)]);
+#pragma unroll
+      for (int fragment = 0; fragment < 2; ++fragment) {
+        const auto& low = pairs[2 * fragment];
+        const auto& high = pairs[2 * fragment + 1];
+        ptx::mma_m16n8k16<BFloat16>(sums.values[fragment][eight], {low[0], high[0], low[1], high[1]}, x.x,
+                                    x.y);
+        ptx::mma_m16n8k16<BFloat16>(sums.values[fragment][eight], {low[2], high[2], low[3], high[3]}, x.z,
+                                    x.w);
+      }
+    }
+  }
+}
+
+template <typename Format, int kRows>
+__device__ __forceinline__ void multiply_step(const StepMemory<Format, kRows>& step,
+                                              const int (&skews)[kLinesPerLane], Sums<kRows>& sums) {
+  Sums<kRows> partial;
+#pragma unroll
+  for (int first = 0; first < kPiecesPerStep; first += 4)
+    multiply_piece(step, first + threadIdx.x % 4, skews, Format::kScalesSums ? partial : sums);
+#pragma unroll
+  for (int i = 0; i < sums.kCount && Format::kScalesSums; ++i)
+    sums[i] = fmaf(partial[i], __uint_as_float(step.scales[slot_of(sums.line_of(i))][0]), sums[i]);
+}
+
+// Leaves the tile's sums in shared memory. Fewer rows leave room for more steps.
+template <typename Format, int kRows>
+__device__ __forceinline__ void multiply(const Params& params, const Tile& tile, SharedMemory& shared) {
+  using Step = StepMemory<Format, kRows>;
+  constexpr int kStages = kRingBytes / sizeof(Step);
+  static_assert(kStages >= 2);
+  Step* const ring = reinterpret_cast<Step*>(shared.ring);
+  Loader<Format, kRows> loader(params, tile, shared.sources);
+  int skews[kLinesPerLane];
+#pragma unroll
+  for (int i = 0; i < kLinesPerLane; ++i) skews[i] = scale_skew(params, shared.sources, slot_of(i));
+
+  Sums<kRows> sums;
+  const int steps = ceil_div(static_cast<int>(params.product.x.cols), Format::kStepElements);
+#pragma unroll 1
+  for (int step = 1 - kStages, free = 0; step < steps; ++step) {
+    if (step >= 0) {
+      ptx::cp_async_wait_group<kStages - 2>();
+      __syncthreads();  // this step has arrived, and the last one has been read
+    }
+    if (step + kStages - 1 < steps) loader.load(step + kStages - 1, ring[free]);
+    ptx::cp_async_commit_group();
+    free = free + 1 == kStages ? 0 : free + 1;
+    if (step >= 0) multiply_step(ring[free], skews, sums);
+  }
+
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < sums.kCount; ++i) shared.sums[sums.row_of(i)][slot_of(sums.line_of(i))] = sums[i];
+  __syncthreads();
+}
+
+template <typename Format>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    multiply_packed(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  SharedMemory& shared = *reinterpret_cast<SharedMemory*>(dynamic_shared);
+  ptx::await_previous_kernel();
+  const GroupTable& groups = params.product.groups;
+  if (params.product.zero_fill) zero_other_rows(params.product.out, *groups.summary);
+  const Tile tile = find_tile(groups, params.tile_cols);
+  if (tile.rows == 0) return;
+  find_sources<Format>(params, tile, shared.sources);
+  __syncthreads();
+  if (tile.rows <= 8) {
+    multiply<Format, 8>(params, tile, shared);
+  } else if (tile.rows <= 16) {
+    multiply<Format, 16>(params, tile, shared);
+  } else {
+    multiply<Format, kTileRows>(params, tile, shared);
+  }
+  run_epilogue<Format>(params, tile, shared.sums);
+}
+
+// Whether codes can be copied in pieces, and scales in aligned words.
+bool loads_in_pieces(const quant::QuantizedTensor& weight) {
+  if (!weight.row.present) return true;
+  const MatrixStack& codes = weight.row.codes;
+  const MatrixStack& scales = weight.row.scales;
+  const bool whole_pieces =
+      codes.first.rows_aligned() && codes.stride % kPieceBytes == 0 &&
+      int64_t{weight.cols} * quant::element_bits(weight.format.family) % (8 * kPieceBytes) == 0;
+  if (!whole_pieces || !quant::is_aligned(scales.first.data, 4)) return false;
+  if (weight.format.has_float_scales() || weight.swizzled) return true;
+  // NVFP4's scales of a step fill all their words, and leave no room for a skew.
+  const bool may_be_skewed = scales.first.row_stride % 4 != 0 || scales.stride % 4 != 0;
+  return scales.first.col_stride == 1 && !(weight.format.family == Family::kNvFp4 && may_be_skewed);
+}
+
+}  // namespace
+
+void run(void* stream, const RowProduct& product, const Weights& weights) {
+  const GroupTable& groups = product.groups;
+  const auto tile_cols = static_cast<int32_t>(
+      ceil_div<int64_t>(product.out.cols, multiplies_pairs(product) ? kHalfSlots : kSlots));
+  const int64_t most_tile_rows =
+      (groups.rows + int64_t{kTileRows - 1} * min_of(groups.count, groups.rows)) / kTileRows;
+  const Params params{
+      product, weights, tile_cols,
+      product.x.rows_aligned() && loads_in_pieces(weights.first) && loads_in_pieces(weights.second)};
+  const auto launch_with = [&]<typename Format>() {
+    cuda::launch(multiply_packed<Format>,
+                 {max_of<int64_t>(most_tile_rows, 1) * tile_cols, kThreads, sizeof(SharedMemory)}, stream,
+                 params);
+  };
+  quant::dispatch_family(weights.first.format.family, [&]<Family kFamily>() {
+    if constexpr (quant::element_bits(kFamily) == 8) {
+      if (weights.first.format.e5m2) return launch_with.template operator()<Codec<kFamily, E5M2>>();
+    }
+    launch_with.template operator()<Codec<kFamily>>();
+  });
+}
+
+}  // namespace turnout::gemm::packed
