@@ -31,13 +31,13 @@ PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
 
 // The first axis is contiguous, and `steps` are those of the others, in elements.
 template <size_t kRank>
-TensorMap encode(const Matrix& first, const std::array<int64_t, kRank>& axes,
+TensorMap encode(const Matrix& first, int box_rows, const std::array<int64_t, kRank>& axes,
                  const std::array<int64_t, kRank - 1>& steps) {
   std::array<cuuint64_t, kRank> lengths{};
   std::array<cuuint64_t, kRank - 1> strides{};
   std::ranges::copy(axes, lengths.begin());
   std::ranges::transform(steps, strides.begin(), [](int64_t step) { return step * kElementBytes; });
-  const std::array<cuuint32_t, 4> box{kBoxSide, kBoxSide, 1, 1};
+  const std::array<cuuint32_t, 4> box{kBoxSide, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
   CUtensorMap map{};
   const CUresult result = driver_encoder()(
@@ -64,16 +64,17 @@ bool is_mappable(const MatrixStack& stack) {
          stack.stride * kElementBytes % 16 == 0 && stack.stride * kElementBytes < (int64_t{1} << 40);
 }
 
-TensorMap map_stack(const MatrixStack& stack) {
-  return encode<3>(stack.first, {stack.first.cols, stack.first.rows, stack.count},
+TensorMap map_stack(const MatrixStack& stack, int box_rows) {
+  return encode<3>(stack.first, box_rows, {stack.first.cols, stack.first.rows, stack.count},
                    {stack.first.row_stride, stack.stride});
 }
 
-TensorMap map_ragged_rows(const Matrix& matrix) {
+TensorMap map_ragged_rows(const Matrix& matrix, int box_rows) {
   constexpr int64_t kUnbounded = 0x7FFF0000;
   constexpr int64_t kWrap = int64_t{1} << 34;  // kRaggedExtent of these make 2^64
   const int64_t row = matrix.row_stride;
-  return encode<4>(matrix, {matrix.cols, kRaggedExtent, kUnbounded, kUnbounded}, {row, row, kWrap - row});
+  return encode<4>(matrix, box_rows, {matrix.cols, kRaggedExtent, kUnbounded, kUnbounded},
+                   {row, row, kWrap - row});
 }
 
 }  // namespace turnout::cuda

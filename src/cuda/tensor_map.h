@@ -1,4 +1,4 @@
-// Descriptors for the tensor memory accelerator. They cut 16-bit matrices into boxes of 64 x 64, which land
+// Descriptors for the tensor memory accelerator. They cut 16-bit matrices into boxes of 64 columns, which lie
 // in shared memory with the 128-byte swizzle. What lies outside the matrix reads as zero.
 #pragma once
 
@@ -21,7 +21,7 @@ bool is_mappable(const Matrix& matrix);
 bool is_mappable(const MatrixStack& stack);
 
 // Coordinates are (column, row, index in the stack).
-TensorMap map_stack(const MatrixStack& stack);
+TensorMap map_stack(const MatrixStack& stack, int box_rows = kBoxSide);
 
 inline constexpr int32_t kRaggedExtent = 1 << 30;
 
@@ -30,6 +30,6 @@ inline constexpr int32_t kRaggedExtent = 1 << 30;
 // a row, and r >= end overruns the first of them. The last axis takes the surplus B rows off again, modulo
 // 2^64. Moving the base address back instead would fault: a box that lies outside the map still needs a
 // mapped base.
-TensorMap map_ragged_rows(const Matrix& matrix);
+TensorMap map_ragged_rows(const Matrix& matrix, int box_rows = kBoxSide);
 
 }  // namespace turnout::cuda

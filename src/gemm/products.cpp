@@ -1,24 +1,9 @@
 #include "gemm/products.h"
 
-#include "cuda/device.h"
-#include "gemm/cpu/backend.h"
-#include "gemm/hopper/backend.h"
+#include "gemm/backends.h"
 #include "gemm/operands.h"
-#include "gemm/portable/backend.h"
 
 namespace turnout::gemm {
-namespace {
-
-template <typename Product>
-void run_on_backend(const Queue& queue, const Product& product) {
-  queue.run([&] { cpu::run(product); },
-            [&] {
-              if (cuda::use_hopper() && hopper::supports(product)) return hopper::run(queue.stream, product);
-              portable::run(queue.stream, product);
-            });
-}
-
-}  // namespace
 
 void run(const Queue& queue, const RowProduct& product) {
   if (product.groups.rows == 0 || output_width(product) == 0) return;

@@ -1,15 +1,9 @@
 #include "gemm/scaled.h"
 
-#include "gemm/cpu/backend.h"
-#include "gemm/portable/backend.h"
+#include "gemm/backends.h"
 
 namespace turnout::gemm {
 namespace {
-
-template <typename Product>
-void run_on_backend(const Queue& queue, const Product& product) {
-  queue.run([&] { cpu::run(product); }, [&] { portable::run(queue.stream, product); });
-}
 
 // Only what an epilogue needs, with the type and the width that backends look for in the operands.
 RowProduct epilogue_of(const RowProduct& product, const Matrix& sums) {

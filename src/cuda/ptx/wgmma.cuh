@@ -1,4 +1,4 @@
-// Warpgroup matrix products (sm_90a) on 16-bit operands in shared memory.
+// Warpgroup matrix products (sm_90a) on operands in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/floats.h"
+#include "core/narrow_floats.h"
 
 namespace turnout::ptx {
 
@@ -36,6 +36,14 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
   return kHighWord | (box_bytes / 16 << 16 | (address & 0x3FFFF) / 16);
 }
 
+template <typename Op, int kCount>
+__device__ __forceinline__ void issue_wgmma(float (&accumulators)[kCount], uint64_t a, uint64_t b,
+                                            bool accumulate) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Op::fma(a, b, accumulators[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kCount>());
+}
+
 // accumulators = A[64, 16] B[16, 2 * kCount], plus themselves if `accumulate`.
 template <typename T, bool kAKMajor, bool kBKMajor, int kCount>
 __device__ __forceinline__ void wgmma(float (&accumulators)[kCount], uint64_t a, uint64_t b,
@@ -48,10 +56,20 @@ __device__ __forceinline__ void wgmma(float (&accumulators)[kCount], uint64_t a,
                                         gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>>;
   using Float16Op = std::conditional_t<kColumns == 256, gmma::MMA_64x256x16_F32F16F16_SS<kA, kB>,
                                        gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>>;
-  using Op = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Op, Float16Op>;
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Op::fma(a, b, accumulators[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kCount>());
+  issue_wgmma<std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Op, Float16Op>>(accumulators, a, b,
+                                                                                      accumulate);
+}
+
+// The same for FP8's A[64, 32] B[32, 128], both contiguous along K.
+template <typename A, typename B>
+__device__ __forceinline__ void wgmma_fp8(float (&accumulators)[64], uint64_t a, uint64_t b,
+                                          bool accumulate) {
+  constexpr bool kBIsE4M3 = std::is_same_v<B, E4M3>;
+  using E4M3Op = std::conditional_t<kBIsE4M3, gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                                    gmma::MMA_64x128x32_F32E4M3E5M2_SS_TN<>>;
+  using E5M2Op = std::conditional_t<kBIsE4M3, gmma::MMA_64x128x32_F32E5M2E4M3_SS_TN<>,
+                                    gmma::MMA_64x128x32_F32E5M2E5M2_SS_TN<>>;
+  issue_wgmma<std::conditional_t<std::is_same_v<A, E4M3>, E4M3Op, E5M2Op>>(accumulators, a, b, accumulate);
 }
 
 }  // namespace turnout::ptx

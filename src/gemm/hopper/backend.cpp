@@ -3,27 +3,20 @@
 #include <utility>
 
 #include "cuda/device.h"
+#include "gemm/hopper/layouts.h"
 #include "gemm/hopper/params.h"
 
 namespace turnout::gemm::hopper {
 namespace {
 
-constexpr int kVector = 8;  // elements that a thread moves at once
-
-bool is_vectorizable(const Matrix& matrix) {
-  return !matrix || (matrix.rows_aligned() && matrix.cols % kVector == 0 && matrix.row_stride <= INT32_MAX);
+// The columns of p.
+int64_t product_width(const RowProduct& product) {
+  return product.w.first.cols * (product.epilogue == Epilogue::kActivate && product.second_w ? 2 : 1);
 }
 
-bool can_read_rows(const Matrix& x) { return cuda::is_mappable(x) && x.cols % kVector == 0; }
-
-bool can_store(const Matrix& out, DType operands) {
-  return (out.dtype == operands || out.dtype == DType::kFloat32) && is_vectorizable(out);
+int32_t factor_run(const RowProduct& product) {
+  return static_cast<int32_t>(product.factors ? ceil_div(product_width(product), product.factors.cols) : 0);
 }
-
-bool is_k_major(const MatrixStack& w) { return w.first.col_stride != 1; }
-
-// With its contiguous axis last.
-MatrixStack as_stored(const MatrixStack& w, bool k_major) { return k_major ? w.transposed() : w; }
 
 void set_operand_a(Params& params, const Matrix& x, bool gather) {
   if (gather) {
@@ -41,7 +34,8 @@ bool supports(const RowProduct& product) {
   return product.groups.rows > 0 && can_read_rows(product.x) && is_loadable(product.w) &&
          (!product.second_w || is_loadable(product.second_w)) && product.w.first.rows % kVector == 0 &&
          product.w.first.cols % kVector == 0 && (!product.out || can_store(product.out, product.x.dtype)) &&
-         is_vectorizable(product.preactivation) && is_vectorizable(product.grad_preactivation);
+         is_vectorizable(product.preactivation) && is_vectorizable(product.grad_preactivation) &&
+         factor_run(product) % kVector == 0;
 }
 
 bool supports(const GroupProduct& product) {
@@ -69,11 +63,14 @@ void run(void* stream, const RowProduct& product) {
                 .n = static_cast<int32_t>(n),
                 .split_k = second_w && !paired_gates,
                 .paired_gates = paired_gates,
+                .gate_columns = static_cast<int32_t>(paired_gates ? w.first.cols : 0),
                 .zero_fill = product.zero_fill,
                 .slots = product.slots,
                 .out = {product.out, 1, 0},
+                .factors = product.factors,
+                .factor_run = factor_run(product),
                 .bias = product.bias,
-                .bias_in_vectors = product.bias.dtype == product.x.dtype && product.bias.rows_aligned(),
+                .bias_in_vectors = loads_in_vectors(product.bias, product.x.dtype),
                 .activation = activation,
                 .preactivation = product.preactivation,
                 .grad_preactivation = product.grad_preactivation,
@@ -102,7 +99,9 @@ void run(void* stream, const GroupProduct& product) {
                 .n = static_cast<int32_t>(b.cols),
                 .accumulate = product.accumulate,
                 .slots = product.slots,
-                .out = out};
+                .out = out,
+                .factors = product.factors,
+                .factor_run = static_cast<int32_t>(b.cols)};
   set_operand_a(params, a, product.gather);
   params.b_maps[0] = cuda::map_ragged_rows(b);
   dispatch_half(a.dtype, [&]<typename T>() { launch_group_product<T>(stream, params); });

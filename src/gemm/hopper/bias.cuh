@@ -1,16 +1,49 @@
-// Adds a bias to the accumulators, before they are rounded.
+// Applies factors and a bias to the accumulators, before they are rounded.
 #pragma once
 
 #include "gemm/hopper/stash.cuh"
 
 namespace turnout::gemm::hopper {
 
-// The bias of accumulator column `n`, as an index into a row of the bias; or -1 past the end.
-__device__ __forceinline__ int bias_column(const Params& params, int n) {
-  if (!params.paired_gates) return n < params.n ? n : -1;
-  const int width = params.bias.cols / 2;
-  const int column = n / kHalfColumns * kBoxSide + n % kBoxSide;
-  return column < width ? column + n / kBoxSide % 2 * width : -1;
+// Lane l looks after columns 8l to 8l + 7 of a tile's accumulators. What does not depend on the tile is
+// worked out once: between short tiles, each instruction of a consumer delays the tensor cores.
+class LaneColumns {
+ public:
+  __device__ __forceinline__ explicit LaneColumns(const Params& params) : params_(params) {
+    const uint32_t n = 8 * lane_index();
+    const int in_weight = params.paired_gates ? n / kHalfColumns * kBoxSide + n % kBoxSide : n;
+    offset_ = in_weight + static_cast<int>(n / kBoxSide % 2) * params.gate_columns;
+    limit_ = (params.paired_gates ? params.gate_columns : params.n) - in_weight;
+  }
+
+  __device__ __forceinline__ bool exist(const Strip& strip) const {
+    return (strip.group >= 0) & (start(strip) < limit_);
+  }
+  // As a column of the product.
+  __device__ __forceinline__ int first(const Strip& strip) const { return start(strip) + offset_; }
+
+  __device__ __forceinline__ float load_factor(const Strip& strip) const {
+    return exist(strip) ? *params_.factors.at<float>(strip.group, first(strip) / params_.factor_run) : 1.0F;
+  }
+
+ private:
+  __device__ __forceinline__ int start(const Strip& strip) const {
+    return strip.column >> params_.paired_gates;
+  }
+
+  const Params& params_;
+  int offset_;
+  int limit_;
+};
+
+template <int kColumns>
+__device__ __forceinline__ void apply_factors(Sums<kColumns>& sums, float lane_factor) {
+#pragma unroll
+  for (int j = 0; j < kColumns / 8; ++j) {
+    const float factor = __shfl_sync(kAllLanes, lane_factor, j);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.values[4 * j + i] *= factor;
+  }
 }
 
 // The bias of a tile's columns, eight to a lane. One of T's type in aligned rows is asked for when the tile
@@ -18,11 +51,13 @@ __device__ __forceinline__ int bias_column(const Params& params, int n) {
 template <typename T>
 class TileBias {
  public:
-  __device__ __forceinline__ TileBias(const Params& params, const Strip& strip, bool wanted)
-      : params_(params), strip_(strip) {
-    if (wanted && comes_early() && column() >= 0) {
-      early_ = *reinterpret_cast<const uint4*>(params.bias.at<T>(strip.group) + column());
-    }
+  __device__ __forceinline__ TileBias(const Params& params, const LaneColumns& columns, const Strip& strip,
+                                      bool wanted)
+      : params_(params), columns_(columns), strip_(strip) {
+    const int64_t index =
+        int64_t{strip.group} * static_cast<int32_t>(params.bias.row_stride) + columns.first(strip);
+    if (wanted & comes_early() & columns.exist(strip))
+      early_ = *reinterpret_cast<const uint4*>(static_cast<const T*>(params.bias.data) + index);
   }
 
   // Vector 4j + q of the staging memory gets what lanes with l % 4 = q add to columns 16j to 16j + 15.
@@ -45,15 +80,13 @@ class TileBias {
  private:
   __device__ __forceinline__ bool comes_early() const { return params_.bias_in_vectors; }
 
-  __device__ __forceinline__ int column() const {
-    return strip_.group < 0 ? -1 : bias_column(params_, strip_.column + 8 * lane_index());
-  }
-
   __device__ __forceinline__ float load(int index) const {
-    return column() < 0 ? 0.0F : params_.bias.load_float(strip_.group, column() + index);
+    return columns_.exist(strip_) ? params_.bias.load_float(strip_.group, columns_.first(strip_) + index)
+                                  : 0.0F;
   }
 
   const Params& params_;
+  const LaneColumns& columns_;
   const Strip& strip_;
   uint4 early_{};
 };

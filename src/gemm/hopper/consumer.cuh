@@ -2,7 +2,7 @@
 //
 // A warp has nothing to do while its wgmmas run, so that is when it runs the previous tile's epilogue: the
 // finished sums are stashed, and worked off in pieces between the K steps of the next tile. An epilogue has
-//   begin(strip)                    before the tile's first step;
+//   begin(strip)                    during the tile's first step;
 //   prepare(strip)                  during its last step, when the previous tile is done with;
 //   finish_at_once(strip, sums)     which returns true if the tile needs no stashing;
 //   run_piece(strip, half, piece)   kPiecesPerHalf times for each 128 columns.
@@ -17,8 +17,10 @@ namespace turnout::gemm::hopper {
 template <typename T, bool kSumsRows, bool kBKMajor, typename TileEpilogue>
 class Consumer {
  public:
+  static constexpr bool kScaled = false;
+
   __device__ __forceinline__ Consumer(const Params& params, int warp)
-      : params_(params), warp_(warp), stage_(params), stash_(warp), epilogue_{params} {}
+      : params_(params), warp_(warp), columns_(params), stage_(params), stash_(warp), epilogue_{params} {}
 
   __device__ __forceinline__ void run() {
     for (TileRing tiles(params_);; tiles.release()) {
@@ -27,7 +29,7 @@ class Consumer {
         int credit = kPieces;
         run_pieces(credit, 1);
         if (tile.steps == Tile::kNoMore) return;
-        keep_in_step(tile.steps);
+        stage_.pass(tile.steps);
       } else if (is_wide(params_, tile.n)) {
         multiply<kWideTileN>(tile);
       } else {
@@ -43,12 +45,12 @@ class Consumer {
   // One group of wgmmas stays in flight. A stage is released when the group that read it has retired.
   template <int kColumns>
   __device__ __forceinline__ void multiply(const Tile& tile) {
-    const Strip strip{tile.m + warp_ * kWarpRows, tile.height - warp_ * kWarpRows, tile.n, tile.group};
+    const Strip strip = strip_of(tile, warp_);
     const int steps = tile.steps;
-    epilogue_.begin(strip);
-    const TileBias<T> bias(params_, strip, has_bias());
     Sums<kColumns> sums;
     int in_flight = issue_step(sums, false);
+    epilogue_.begin(strip);
+    const TileBias<T> bias(params_, columns_, strip, TileEpilogue::kTakesBias);
 #pragma unroll 1
     for (int step = 1, credit = kPieces - warp_ / 4 * (steps / 2);; ++step, credit += kPieces) {
       run_pieces(credit, steps);
@@ -59,10 +61,13 @@ class Consumer {
       in_flight = issued;
     }
     if (has_bias()) bias.stage(stash_.staging());
+    const float factor =
+        params_.factors && tile.end > tile.begin ? LaneColumns(params_).load_factor(strip) : 1.0F;
     epilogue_.prepare(strip);
     cute::warpgroup_wait<0>();
     ptx::pin(sums.values);
     stage_.release(in_flight);
+    if (params_.factors) apply_factors(sums, factor);
     finish(strip, sums);
   }
 
@@ -85,13 +90,6 @@ class Consumer {
     const int stage = stage_.index();
     stage_.advance();
     return stage;
-  }
-
-  __device__ __forceinline__ void keep_in_step(int steps) {
-    for (int step = 0; step < steps; ++step, stage_.advance()) {
-      stage_.wait_until_full();
-      stage_.release(stage_.index());
-    }
   }
 
   __device__ __forceinline__ bool has_bias() const { return TileEpilogue::kTakesBias && params_.bias; }
@@ -120,6 +118,7 @@ class Consumer {
 
   const Params& params_;
   const int warp_;
+  const LaneColumns columns_;
   StageRing stage_;
   Stash<T> stash_;
   TileEpilogue epilogue_;

@@ -5,6 +5,48 @@
 
 namespace turnout::gemm::hopper {
 
+// Stores float32 results straight from the accumulators. Loads go in batches, so that accumulating pays for
+// few round trips to memory.
+template <bool kTransposed, bool kMayAccumulate, int kColumns>
+__device__ __forceinline__ void store_floats(const Params& params, const Strip& strip,
+                                             const Sums<kColumns>& sums, float* matrix) {
+  constexpr int kBatch = 16;
+  const int row = lane_index() / 4;
+  const int column = strip.column + lane_index() % 4 * 2;
+  const int64_t row_stride = kTransposed ? 1 : params.out.first.row_stride;
+  const int64_t col_stride = kTransposed ? params.out.first.col_stride : 1;
+  const int blocks = (params.n - strip.column) / 8;
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    if (row + 8 * part >= strip.rows) continue;
+    float* start = matrix + (strip.row + row + 8 * part) * row_stride + column * col_stride;
+#pragma unroll
+    for (int first = 0; first < kColumns / 8; first += kBatch) {
+      float2 old[kBatch] = {};
+      const float* source = start + 8 * first * col_stride;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j, source += 8 * col_stride) {
+        if (!kMayAccumulate || !params.accumulate || first + j >= blocks) continue;
+        old[j] =
+            kTransposed ? float2{source[0], source[col_stride]} : *reinterpret_cast<const float2*>(source);
+      }
+      float* target = start + 8 * first * col_stride;
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j, target += 8 * col_stride) {
+        if (first + j >= blocks) continue;
+        const int index = 4 * (first + j) + 2 * part;
+        const float2 value{sums.values[index] + old[j].x, sums.values[index + 1] + old[j].y};
+        if (kTransposed) {
+          target[0] = value.x;
+          target[col_stride] = value.y;
+        } else {
+          *reinterpret_cast<float2*>(target) = value;
+        }
+      }
+    }
+  }
+}
+
 // Only a GroupProduct can have an output that is contiguous along M.
 template <typename T, bool kSumsRows>
 struct StoreEpilogue {
@@ -18,14 +60,14 @@ struct StoreEpilogue {
   __device__ __forceinline__ void begin(const Strip& /*strip*/) {}
   __device__ __forceinline__ void prepare(const Strip& /*strip*/) {}
 
-  // float32 results cannot be stashed in 16 bits, and leave from the accumulators.
+  // float32 results cannot be stashed in 16 bits.
   template <int kColumns>
   __device__ __forceinline__ bool finish_at_once(const Strip& strip, const Sums<kColumns>& sums) const {
     if (params.out.first.dtype != DType::kFloat32) return false;
     if (transposed()) {
-      store_floats<true>(strip, sums);
+      store_floats<true, kSumsRows>(params, strip, sums, matrix<float>(strip));
     } else {
-      store_floats<false>(strip, sums);
+      store_floats<false, kSumsRows>(params, strip, sums, matrix<float>(strip));
     }
     return true;
   }
@@ -66,46 +108,6 @@ struct StoreEpilogue {
   template <typename Element>
   __device__ __forceinline__ Element* matrix(const Strip& strip) const {
     return static_cast<Element*>(params.out.first.data) + (kSumsRows ? strip.group * params.out.stride : 0);
-  }
-
-  // Loads go in batches, so that accumulating pays for few round trips to memory.
-  template <bool kTransposed, int kColumns>
-  __device__ __forceinline__ void store_floats(const Strip& strip, const Sums<kColumns>& sums) const {
-    constexpr int kBatch = 16;
-    const int row = lane_index() / 4;
-    const int column = strip.column + lane_index() % 4 * 2;
-    const int64_t row_stride = kTransposed ? 1 : params.out.first.row_stride;
-    const int64_t col_stride = kTransposed ? params.out.first.col_stride : 1;
-    const int blocks = (params.n - strip.column) / 8;
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      if (row + 8 * part >= strip.rows) continue;
-      float* start = matrix<float>(strip) + (strip.row + row + 8 * part) * row_stride + column * col_stride;
-#pragma unroll
-      for (int first = 0; first < kColumns / 8; first += kBatch) {
-        float2 old[kBatch] = {};
-        const float* source = start + 8 * first * col_stride;
-#pragma unroll
-        for (int j = 0; j < kBatch; ++j, source += 8 * col_stride) {
-          if (!kSumsRows || !params.accumulate || first + j >= blocks) continue;
-          old[j] =
-              kTransposed ? float2{source[0], source[col_stride]} : *reinterpret_cast<const float2*>(source);
-        }
-        float* target = start + 8 * first * col_stride;
-#pragma unroll
-        for (int j = 0; j < kBatch; ++j, target += 8 * col_stride) {
-          if (first + j >= blocks) continue;
-          const int index = 4 * (first + j) + 2 * part;
-          const float2 value{sums.values[index] + old[j].x, sums.values[index + 1] + old[j].y};
-          if (kTransposed) {
-            target[0] = value.x;
-            target[col_stride] = value.y;
-          } else {
-            *reinterpret_cast<float2*>(target) = value;
-          }
-        }
-      }
-    }
   }
 };
 

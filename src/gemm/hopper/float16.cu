@@ -1,4 +1,4 @@
-#include "gemm/hopper/kernel.cuh"
+#include "gemm/hopper/launchers.cuh"
 
 namespace turnout::gemm::hopper {
 

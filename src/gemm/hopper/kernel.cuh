@@ -4,18 +4,18 @@
 //   warp 0       loads operands by TMA               loaders.cuh
 //   warp 1       hands out tiles                     scheduler.cuh
 //   warps 2, 3   gather the rows of A, if asked to   loaders.cuh
-//   warps 4-11   multiply, and run the epilogue      consumer.cuh
+//                or load the operands' scales        scales.cuh
+//   warps 4-11   multiply, and run the epilogue      consumer.cuh or scaled_consumer.cuh
 //
-// kSumsRows selects a GroupProduct, whose K is the group's rows and whose operands are both contiguous along
-// M or N. Otherwise A is contiguous along K, and kBKMajor says whether B is too.
+// kBKMajor says whether B is contiguous along K. kSumsRows selects a GroupProduct, whose K is the group's
+// rows and whose A lies as B does. Otherwise A is contiguous along K.
 #pragma once
 
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
-#include "gemm/hopper/consumer.cuh"
-#include "gemm/hopper/epilogue_activation.cuh"
-#include "gemm/hopper/epilogue_store.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "gemm/hopper/loaders.cuh"
+#include "gemm/hopper/scales.cuh"
 #include "gemm/hopper/scheduler.cuh"
 
 namespace turnout::gemm::hopper {
@@ -26,7 +26,7 @@ inline constexpr int kProducerRegisters = 40;
 inline constexpr int kConsumerRegisters = 232;
 static_assert(sizeof(SharedMemory) <= 227 * 1024);
 
-template <typename T, bool kSumsRows, bool kBKMajor, typename TileEpilogue>
+template <bool kSumsRows, bool kBKMajor, typename Multiplier>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
@@ -45,40 +45,24 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
       load_by_tma<kSumsRows, kBKMajor>(params);
     } else if (warp == 1) {
       if (ptx::cluster_ctarank() == 0) schedule_tiles<kSumsRows>(params);
+    } else if constexpr (Multiplier::kScaled) {
+      load_scales<kSumsRows, Multiplier::kStepDepth>(params, warp == 2);
     } else if (params.gathered) {
       load_by_gather<kSumsRows>(params, warp - 2);
     }
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<T, kSumsRows, kBKMajor, TileEpilogue>(params, warp - kProducerWarps).run();
+    Multiplier(params, warp - kProducerWarps).run();
   }
   // A block must outlive its partner's arrivals on its barriers.
   __syncwarp();
   if (params.tiling.cluster > 1) ptx::barrier_cluster_relaxed();
 }
 
-template <typename T, bool kSumsRows, bool kBKMajor, typename TileEpilogue>
+template <bool kSumsRows, bool kBKMajor, typename Multiplier>
 void launch_kernel(void* stream, const Params& params) {
-  cuda::launch(grouped_gemm<T, kSumsRows, kBKMajor, TileEpilogue>,
+  cuda::launch(grouped_gemm<kSumsRows, kBKMajor, Multiplier>,
                {params.tiling.blocks, kThreads, sizeof(SharedMemory), params.tiling.cluster}, stream, params);
-}
-
-template <typename T>
-void launch_row_product(void* stream, const Params& params, Epilogue epilogue, bool k_major) {
-  const auto launch_with = [&]<typename TileEpilogue>() {
-    if (k_major) return launch_kernel<T, false, true, TileEpilogue>(stream, params);
-    launch_kernel<T, false, false, TileEpilogue>(stream, params);
-  };
-  switch (epilogue) {
-    case Epilogue::kStore: return launch_with.template operator()<StoreEpilogue<T, false>>();
-    case Epilogue::kActivate: return launch_with.template operator()<ActivateEpilogue<T>>();
-    case Epilogue::kActivateGrad: return launch_with.template operator()<ActivateGradEpilogue<T>>();
-  }
-}
-
-template <typename T>
-void launch_group_product(void* stream, const Params& params) {
-  launch_kernel<T, true, false, StoreEpilogue<T, true>>(stream, params);
 }
 
 }  // namespace turnout::gemm::hopper

@@ -2,14 +2,15 @@
 // Rows past the end of a group arrive as zeros, so that a sum over rows never meets the next group's values.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "gemm/hopper/pipeline.cuh"
 
 namespace turnout::gemm::hopper {
 
-// A box of an operand with 64 rows from `row` on, in a map made by map_ragged_rows.
-__device__ __forceinline__ int4 ragged_box(const Tile& tile, int row, int column) {
-  return {column, cuda::kRaggedExtent - tile.end + row, tile.end, cuda::kRaggedExtent};
+// A box from `row` on and cut off at `end`, in a map made by map_ragged_rows.
+__device__ __forceinline__ int4 ragged_box(int end, int row, int column) {
+  return {column, cuda::kRaggedExtent - end + row, end, cuda::kRaggedExtent};
 }
 
 // Where a step lies along K: in which weight, in that weight, and in A.
@@ -54,13 +55,20 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
                                           int step, const StageRing& stage) {
   ptx::mbarrier_arrive_expect_tx(stage.full_barrier(), duties.bytes);
   const StepAlongK k(params, tile, step);
-  const int summed_row = tile.begin + step * kTileK;
+  // A box of a GroupProduct's operand, from its line `line` on.
+  const auto summed_box = [&](int line) {
+    if constexpr (kBKMajor) {
+      return int3{tile.begin == tile.end ? -kTileK : tile.begin / 2 + step * kTileK, line, 0};
+    } else {
+      return ragged_box(tile.end, tile.begin + step * kTileK, line);
+    }
+  };
 #pragma unroll
   for (int box = 0; box < kWideTileN / kBoxSide; ++box) {
     const bool paired = !kSumsRows && params.paired_gates;
     const int n = paired ? tile.n / 2 + box / 2 * kBoxSide : tile.n + box * kBoxSide;
     if constexpr (kSumsRows) {
-      duties.load(stage, kBoxesOfA + box, params.b_maps[0], ragged_box(tile, summed_row, n));
+      duties.load(stage, kBoxesOfA + box, params.b_maps[0], summed_box(n));
     } else {
       const int3 at = kBKMajor ? int3{k.in_weight, n, tile.group} : int3{n, k.in_weight, tile.group};
       duties.load(stage, kBoxesOfA + box, params.b_maps[paired ? box % 2 : k.part], at);
@@ -69,8 +77,11 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
 #pragma unroll
   for (int box = 0; box < kBoxesOfA; ++box) {
     const int m = tile.m + box * kBoxSide;
-    duties.load(stage, box, params.a_map,
-                kSumsRows ? ragged_box(tile, summed_row, m) : ragged_box(tile, m, k.in_a));
+    if constexpr (kSumsRows) {
+      duties.load(stage, box, params.a_map, summed_box(m));
+    } else {
+      duties.load(stage, box, params.a_map, ragged_box(tile.end, m, k.in_a));
+    }
   }
 }
 

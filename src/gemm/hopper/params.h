@@ -6,7 +6,7 @@
 
 #include "cuda/tensor_map.h"
 #include "gemm/hopper/tiling.h"
-#include "gemm/products.h"
+#include "gemm/scaled.h"
 
 namespace turnout::gemm::hopper {
 
@@ -21,6 +21,7 @@ struct Params {
   // Two weights either continue each other along K, or give gate and up columns in alternate runs of 64.
   bool split_k;
   bool paired_gates;
+  int32_t gate_columns;  // 0 unless they are paired
   bool zero_fill;
   bool accumulate;
 
@@ -28,12 +29,22 @@ struct Params {
   RowSlots slots;
 
   MatrixStack out;  // a RowProduct's is one matrix at stride 0
+  Matrix factors;
+  int32_t factor_run;  // columns
   Matrix bias;
-  bool bias_in_vectors;  // of the operands' type, in aligned rows
+  bool bias_in_vectors;  // there is one, of the operands' 16-bit type and in aligned rows
   Activation activation;
   Matrix preactivation;
   Matrix grad_preactivation;
   float* dots;
+
+  // Scaled products. To the scheduler and the loader, two FP8 values are one 16-bit element.
+  bool scaled;
+  bool column_scales;  // B has a scale for each column, rather than for each 128
+  Scales a_scales;
+  Scales b_scales;
+  const int32_t* first_blocks;
+  cuda::TensorMap out_map;  // for 16-bit results, in boxes of one warp's rows
 };
 
 // Each is instantiated for BFloat16 and Float16. `k_major` says that the weights are contiguous along `in`.
@@ -41,5 +52,9 @@ template <typename T>
 void launch_row_product(void* stream, const Params& params, Epilogue epilogue, bool k_major);
 template <typename T>
 void launch_group_product(void* stream, const Params& params);
+
+// `a` and `b` are the operands' types. FP8 operands are contiguous along K.
+void launch_scaled_row_product(void* stream, const Params& params, DType a, DType b, bool k_major);
+void launch_scaled_group_product(void* stream, const Params& params, DType a, DType b);
 
 }  // namespace turnout::gemm::hopper

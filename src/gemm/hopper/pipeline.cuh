@@ -14,11 +14,9 @@ using cuda::kBoxBytes;
 using cuda::kBoxSide;
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-inline constexpr int kGatherWarps = 2;
-inline constexpr int kConsumerWarps = 8;
-inline constexpr int kWarpRows = kTileM / kConsumerWarps;
+inline constexpr int kGatherWarps = 2;  // they gather the rows of A, or the scales
+inline constexpr int kConsumerWarps = kTileM / kWarpRows;
 inline constexpr int kBoxesOfA = kTileM / kBoxSide;
-inline constexpr int kOperandBoxes = 24;  // four stages of wide tiles, or six of narrow ones
 inline constexpr int kMaxStages = kOperandBoxes / (kBoxesOfA + kNarrowTileN / kBoxSide);
 inline constexpr int kMaxTilesAhead = 4;
 inline constexpr int kStagingRowBytes = 256 + 16;  // padded against bank conflicts
@@ -64,7 +62,7 @@ __device__ __forceinline__ bool is_wide(const Params& params, int n) {
 
 __device__ __forceinline__ void initialize_barriers(const Params& params) {
   SharedMemory& shared = shared_memory();
-  const int gather_warps = params.gathered ? kGatherWarps : 0;
+  const int gather_warps = params.gathered || params.scaled ? kGatherWarps : 0;
   for (int i = 0; i < kMaxStages; ++i) {
     ptx::mbarrier_init(ptx::shared_address(&shared.stage_full[i]), 1 + 32 * gather_warps);
     ptx::mbarrier_init(ptx::shared_address(&shared.stage_empty[i]), kConsumerWarps * params.tiling.cluster);
@@ -98,10 +96,16 @@ class StageRing {
     ptx::mbarrier_arrive_if(lane_index() < params_.tiling.cluster,
                             ptx::mapa(empty_barrier(stage), lane_index()));
   }
+  // For a consumer with no rows in a tile.
+  __device__ __forceinline__ void pass(int steps) {
+    for (int step = 0; step < steps; ++step, advance()) {
+      wait_until_full();
+      release(index());
+    }
+  }
   __device__ __forceinline__ void advance() {
     offset_ += (kTileM + params_.tiling.tile_n) * (kBoxBytes / kBoxSide);
-    ++index_;
-    if (offset_ == kOperandBoxes * kBoxBytes) {
+    if (++index_ == params_.tiling.stages) {
       offset_ = 0;
       index_ = 0;
       lap_ ^= 1;

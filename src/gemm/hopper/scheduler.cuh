@@ -35,7 +35,8 @@ class GroupWalk {
     const int weight_steps = ceil_div(params_.fixed, kTileK) * (params_.split_k ? 2 : 1);
     // A tile of zeros is one step in which every load is out of bounds.
     const int rows = span.group < 0 ? 0 : span.rows;
-    return {.steps = rows == 0 ? 1 : (kSumsRows ? ceil_div(rows, kTileK) : weight_steps),
+    const int row_steps = params_.scaled ? ceil_div(rows, kScaleBlock) : ceil_div(rows, kTileK);
+    return {.steps = rows == 0 ? 1 : (kSumsRows ? row_steps : weight_steps),
             .height = place.idle ? 0 : min(extent_m(span) - m, kTileM),
             .m = kSumsRows ? m : span.begin + m,
             .n = place.n * params_.tiling.tile_n,
@@ -70,6 +71,8 @@ class GroupWalk {
   __device__ __forceinline__ void load_groups() {
     const int before = items_seen();
     span_ = span_at(first_ + lane_index());
+    if (kSumsRows && params_.scaled && span_.rows > 0)
+      span_.begin = kScaleBlock * params_.first_blocks[span_.group];
     items_end_ = items_of(span_).count();
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {

@@ -29,6 +29,10 @@ struct Strip {
   int group;
 };
 
+__device__ __forceinline__ Strip strip_of(const Tile& tile, int warp) {
+  return {tile.m + warp * kWarpRows, tile.height - warp * kWarpRows, tile.n, tile.group};
+}
+
 template <typename T>
 class Stash {
  public:

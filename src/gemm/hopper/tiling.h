@@ -12,15 +12,21 @@
 namespace turnout::gemm::hopper {
 
 inline constexpr int kTileM = 128;
+inline constexpr int kWarpRows = 16;
 inline constexpr int kTileK = 64;
 inline constexpr int kWideTileN = 256;
 inline constexpr int kNarrowTileN = 128;
+// Shared memory for operands, in boxes of 64 lines. A scaled product gives up some for its results and
+// scales.
+inline constexpr int kOperandBoxes = 24;
+inline constexpr int kScaledOperandBoxes = 18;
 
 struct Tiling {
   int tile_n;
   int cluster;
   int blocks;
   int tiles_ahead;  // that a block may hold at once, the running one included
+  int stages;
 };
 
 // What the host knows of a product before it runs: the sizes of the groups are only on the device.
@@ -30,6 +36,7 @@ struct Extents {
   int64_t fixed;  // whichever of M and K is not the group's rows
   int64_t n;
   bool sums_rows;  // a GroupProduct
+  int operand_boxes = kOperandBoxes;
 };
 
 inline Tiling choose_tiling(const Extents& extents, int sms) {
@@ -51,7 +58,7 @@ inline Tiling choose_tiling(const Extents& extents, int sms) {
   // Taking tiles early hides the ticket's latency behind short tiles, but would unbalance long ones.
   const int tiles_ahead = k <= 8 * kTileK ? 4 : 2;
   return {tile_n, cluster, static_cast<int>(min_of<int64_t>(sms / cluster, most_items)) * cluster,
-          tiles_ahead};
+          tiles_ahead, extents.operand_boxes * kTileK / (kTileM + tile_n)};
 }
 
 // The operand that both blocks of a cluster need, and so load half each.
