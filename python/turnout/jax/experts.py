@@ -19,7 +19,7 @@ from turnout.jax._library import (
     spec,
     split_scalar,
 )
-from turnout.jax._narrow import Weight, as_weight, check_seeded, output_width, seed_operands, weight_fields
+from turnout.jax._operands import Weight, as_weight, check_seeded, output_width, seed_operands, weight_fields
 from turnout.jax._primitive import Spec
 from turnout.jax._routing import flat
 

@@ -8,9 +8,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from turnout.jax._library import Scalar, as_array, as_arrays, spec, split_scalar
-from turnout.jax._narrow import as_weight, output_width, quantized_fields, seed_operands, weight_fields
-from turnout.jax._narrow_products import NarrowProduct
+from turnout.jax._operands import as_weight, output_width, quantized_fields, seed_operands, weight_fields
 from turnout.jax._products import Groups
+from turnout.jax._quantized_products import QuantizedProduct
 from turnout.jax.quantized import GroupedQuantized, Quantized
 
 
@@ -59,7 +59,7 @@ def grouped_gemm(
     w_operands, w_options = weight_fields(operation, "w", w, transpose_w)
     operands |= x_operands | w_operands | groups
     options |= x_options | w_options | {"recipe": recipe}
-    product = NarrowProduct(
+    product = QuantizedProduct(
         options, transpose_w, spec((*x.shape[:1], output_width(w, transpose_w)), out_dtype)
     )
     return product(operands)

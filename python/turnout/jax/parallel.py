@@ -10,7 +10,7 @@ from jax import Array
 
 from turnout._options import Mode, check_parallel_options, sender_capacity, shard_capacity
 from turnout.jax._library import align, known
-from turnout.jax._narrow import Weight, as_key, as_weight
+from turnout.jax._operands import Weight, as_key, as_weight
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
 from turnout.jax.experts import experts, token_rows
 

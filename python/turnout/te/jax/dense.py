@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from turnout.jax import gemm
 from turnout.jax._library import as_array, spec
-from turnout.jax._narrow import check_seeded, seed_operands
+from turnout.jax._operands import check_seeded, seed_operands
 from turnout.jax._products import Groups
 from turnout.te.jax.quantize import as_quantizer_set
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout.jax._narrow import as_key
+from turnout.jax._operands import as_key
 from turnout.te._unsupported import require
 from turnout.te.common.recipe import Recipe, checked
 

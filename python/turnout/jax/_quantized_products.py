@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from turnout.jax._library import Arrays, align, differentiable, like, run, spec
-from turnout.jax._narrow import check_seeded
+from turnout.jax._operands import check_seeded
 from turnout.jax._primitive import Spec
 from turnout.jax._products import Groups
 
@@ -17,7 +17,7 @@ def _starting_with(fields: dict[str, Any], *prefixes: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class NarrowProduct:
+class QuantizedProduct:
     """The calls of the C API, on operands that have its fields' names."""
 
     options: dict[str, Any]
