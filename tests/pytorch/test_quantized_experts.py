@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from turnout.torch import _experts_ops as ops
 from turnout.torch import experts
 from turnout.torch._operands import row_copy
-from turnout.torch.experts import _experts
 
 from .checks import assert_close
 from .experts_reference import differentiate, random_ids, random_layer, reference
@@ -149,7 +149,8 @@ def test_opcheck():
     options = (0, "swiglu", None, None, False, False, False, None, None, None, True)
     quantization = (None, f"{up.scheme};;{down.scheme}", None, *up[2:], None, None, *down[2:])
     torch.library.opcheck(
-        _experts.op, (x, ids, weights, up.data, None, down.data, b_up, b_down, None, *options, *quantization)
+        ops.experts.op,
+        (x, ids, weights, up.data, None, down.data, b_up, b_down, None, *options, *quantization),
     )
 
 

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from turnout import _C
 from turnout.torch import GroupedLinear, MoE, experts, grouped_gemm, plan, quantize, split_quantize
-from turnout.torch.experts import _down_backward, _experts
+from turnout.torch import _experts_ops as ops
 
 from .checks import TOLERANCE, assert_close
 from .experts_reference import activate, differentiate, random_ids, random_layer
@@ -142,8 +142,8 @@ def intermediates(layer, grad_out, activation, name, seed):
         for field in ("x", "ids", "weights", "w_up", "w_gate", "w_down", "b_up", "b_down", "offset")
     ]
     options = (0, activation, None, None, False, False)
-    _, h = _experts(*tensors, *options, False, None, None, None, True, name, "", seed)
-    return h, _down_backward(
+    _, h = ops.experts(*tensors, *options, False, None, None, None, True, name, "", seed)
+    return h, ops._down_backward(
         grad_out, h, [*tensors, seed], *options, [True, False, False, False], None, name
     )[0]
 
