@@ -5,16 +5,15 @@ Lengths may be a tracer's symbols, so they only go through arithmetic and compar
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from turnout._options import check_float_name, environment_flag
 from turnout._quantized_layout import BLOCKS, Layout
 
 Recipe = Literal["mxfp8"]
 FORMATS = ("mxfp8", "mxfp8_e5m2")
-FLOAT_NAMES = ("bfloat16", "float16", "float32")
 
 
 @dataclass
@@ -22,7 +21,7 @@ class _Switches:
     native_mxfp8: bool
 
 
-switches = _Switches(os.environ.get("TURNOUT_NATIVE_MXFP8", "0") not in ("", "0"))
+switches = _Switches(environment_flag("TURNOUT_NATIVE_MXFP8"))
 
 
 class Placement(NamedTuple):
@@ -128,8 +127,8 @@ def check_shapes(x: Sequence[int], w: Sequence[int], bias: Sequence[int] | None,
 def check_types(x: str | None, w: str | None, recipe: str | None, **others: str | None) -> None:
     """The arguments are names of types. That of a quantized operand, or one that is left out, is None."""
     for name, dtype in {"x": x, "w": w, **others}.items():
-        if dtype is not None and dtype not in FLOAT_NAMES:
-            raise TypeError(f"batched_gemm: {name} must be bfloat16, float16 or float32, got {dtype}")
+        if dtype is not None:
+            check_float_name("batched_gemm", name, dtype)
     if x is not None and w is not None:
         if x != w:
             raise TypeError(f"batched_gemm: w must have the type of x, {x}, got {w}")

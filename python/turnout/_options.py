@@ -1,6 +1,7 @@
 """The rules for options and shapes that every framework's functions share."""
 
 import math
+import os
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
@@ -8,6 +9,17 @@ from typing import Literal
 Score = Literal["softmax_topk", "softmax", "sigmoid", "sqrtsoftplus"]
 Mode = Literal["ring", "all_to_all"]
 RECIPES = ("mxfp8", "nvfp4", "fp8", "fp8_block")
+FLOAT_NAMES = ("bfloat16", "float16", "float32")
+
+
+def environment_flag(variable: str) -> bool:
+    """As the library reads its own: on unless it is absent, empty or 0."""
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def check_float_name(operation: str, name: str, dtype: str) -> None:
+    if dtype not in FLOAT_NAMES:
+        raise TypeError(f"{operation}: {name} must be bfloat16, float16 or float32, got {dtype}")
 
 
 def literal(scale: float) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout import _C
+from turnout._options import FLOAT_NAMES
 from turnout._quantized_layout import Layout, check_rank, choose_block
 
 VERSION = 1
@@ -133,7 +134,7 @@ def read_header(text: str | bytes, name: str) -> Header:
     names = field("buffers", lambda v: isinstance(v, list) and all(_BUFFERS.fullmatch(str(n)) for n in v))
     return Header(
         layout,
-        field("dtype", lambda value: value in ("bfloat16", "float16", "float32")),
+        field("dtype", lambda value: value in FLOAT_NAMES),
         field("transposed", lambda value: value is False or (value is True and layout.can_transpose)),
         tuple(names),
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from turnout._options import RECIPES
 from turnout.check.framework import Arrays, Case, Floats, Framework, Integers
 
 # Of one rounding to the type, or of a float32 sum, on each of the two devices.
@@ -170,7 +171,7 @@ def _quantized_product_cases() -> Iterator[Case]:
             f"experts, {name} weights, {tokens} tokens", function, layer, 4 * tolerance, is_product=True
         )
 
-    for recipe in ("mxfp8", "nvfp4", "fp8", "fp8_block"):
+    for recipe in RECIPES:
         inputs = _grouped_inputs([257, 0, 63, 1, 130], 272, 144, "bfloat16")
         name = f"grouped_gemm, {recipe} recipe"
         if recipe == "nvfp4":  # Each device would round the gradients with other random bits.

@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from turnout._options import check_float_name
 from turnout.jax._primitive import Call, Spec, primitive
 
 Arrays = dict[str, Array]
@@ -43,8 +44,8 @@ def as_arrays(operation: str, **values: object) -> Arrays:
 
 def float_type(operation: str, dtype: DTypeLike) -> np.dtype[Any]:
     """The argument `dtype`, which must be one that products take."""
-    if (found := np.dtype(dtype)).name not in ("bfloat16", "float16", "float32"):
-        raise TypeError(f"{operation}: dtype must be bfloat16, float16 or float32, got {found}")
+    found = np.dtype(dtype)
+    check_float_name(operation, "dtype", found.name)
     return found
 
 

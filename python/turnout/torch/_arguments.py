@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def check_tensor(operation: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
@@ -16,6 +18,11 @@ def check_tensors(operation: str, *, optional: bool = False, **arguments: object
     for name, value in arguments.items():
         if not (isinstance(value, Tensor) or (optional and value is None)):
             check_tensor(operation, name, value)
+
+
+def check_float_type(operation: str, name: str, dtype: object) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"{operation}: {name} must be bfloat16, float16 or float32, got {dtype!r}")
 
 
 def as_integer(operation: str, name: str, value: Any) -> int:

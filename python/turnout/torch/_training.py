@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from turnout.torch._arguments import check_tensor
+from turnout.torch._arguments import FLOAT_TYPES, check_tensor
 from turnout.torch.quantized import Quantized
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
@@ -20,7 +20,7 @@ def autocast(tensor: MaybeTensor) -> MaybeTensor:
     """A product's operand in the type that a linear layer would multiply it in."""
     if tensor is None or not torch._C._is_any_autocast_enabled():
         return tensor
-    if not is_autocasting(tensor) or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if not is_autocasting(tensor) or tensor.dtype not in FLOAT_TYPES:
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 

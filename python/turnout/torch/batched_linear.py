@@ -79,13 +79,13 @@ class MXFP8Weight(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `to`, as a parameter and its gradient would."""
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         self._anchor = new_anchor(self.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + HEADER] = self.quantized.state_dict()[HEADER]
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *results: Any) -> None:
         if any(name.startswith(prefix) for name in state):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from turnout._checkpoint_experts import Framework, read_experts
 from turnout._safetensors import Stored
+from turnout.torch._arguments import check_float_type
 from turnout.torch.quantized import Quantized
 
 
@@ -42,7 +43,6 @@ def load_experts(
         there are biases. GPT-OSS's layout also sets its activation's options; for the others pass your own,
         unless the activation is "swiglu". Block FP8 gives a (gate, up) pair where 128 does not divide n.
     """
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise TypeError(f"load_experts: dtype must be bfloat16, float16 or float32, got {dtype!r}")
+    check_float_type("load_experts", "dtype", dtype)
     tensor = functools.partial(_tensor, device=device)
     return read_experts(path, layer, experts, Framework(tensor, Quantized.from_parts, torch.float32, dtype))

@@ -1,6 +1,5 @@
 """Expert parallelism on `torch.distributed`: each rank has its own tokens and one run of the experts."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from turnout._options import Mode, check_parallel_options, check_token_shapes, sender_capacity, shard_capacity
+from turnout._options import (
+    Mode,
+    check_parallel_options,
+    check_token_shapes,
+    environment_flag,
+    sender_capacity,
+    shard_capacity,
+)
 from turnout.torch._collectives import Splits, all_gather, all_to_all, reduce_scatter
 from turnout.torch._training import autocast
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
 from turnout.torch.experts import experts
 from turnout.torch.quantized import Quantized
 
-_CHECKS_VALUES = os.environ.get("TURNOUT_CHECK", "0") not in ("", "0")
+_CHECKS_VALUES = environment_flag("TURNOUT_CHECK")
 
 
 @dataclass

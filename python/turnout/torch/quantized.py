@@ -20,6 +20,7 @@ from turnout._quantized_state import (
     take_buffers,
     write_header,
 )
+from turnout.torch._arguments import check_float_type
 from turnout.torch._quant_ops import convert_scales_op, dequantize_op
 
 _COPY_FIELDS = ("data", "scale", "amax", "multiplier", "divisor")
@@ -44,11 +45,6 @@ class QuantizedCopy:
     divisor: Tensor | None = None
 
 
-def _copy_from(buffers: Mapping[str, Tensor], side: str) -> QuantizedCopy | None:
-    found = {name: buffers[f"{side}_{name}"] for name in _COPY_FIELDS if f"{side}_{name}" in buffers}
-    return QuantizedCopy(**found) if found else None
-
-
 def _on_its_own(buffer: Tensor) -> Tensor:
     """Contiguous and no view of anything larger, as savers need."""
     if buffer.is_contiguous() and buffer.untyped_storage().nbytes() == buffer.nbytes:
@@ -69,12 +65,12 @@ class _QuantizedBase(Described):
     @property
     def row(self) -> QuantizedCopy | None:
         """The copy whose blocks run along the last axis of the values as they were quantized."""
-        return _copy_from(self._buffers, "row")
+        return QuantizedCopy(**buffers) if (buffers := self._side("row")) else None
 
     @property
     def col(self) -> QuantizedCopy | None:
         """The copy whose blocks run down their rows."""
-        return _copy_from(self._buffers, "col")
+        return QuantizedCopy(**buffers) if (buffers := self._side("col")) else None
 
     @property
     def shape(self) -> torch.Size:
@@ -208,8 +204,7 @@ class Quantized(_QuantizedBase):
         for name, buffer in given.items():
             if not isinstance(buffer, Tensor) and (buffer is not None or name in ("data", "scale")):
                 raise TypeError(f"from_parts: {name} must be a tensor, got {type(buffer).__name__}")
-        if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise TypeError(f"from_parts: dtype must be bfloat16, float16 or float32, got {dtype!r}")
+        check_float_type("from_parts", "dtype", dtype)
         layout = layout_of_parts(format, data.shape, block, batch_dim, swizzled)
         buffers = {f"row_{name}": torch.atleast_1d(t.detach()) for name, t in given.items() if t is not None}
         if not torch.compiler.is_compiling():

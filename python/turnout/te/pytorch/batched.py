@@ -91,7 +91,7 @@ class BatchedGEMM(nn.Module):
 
     @_disable_dynamo
     def _with_quantized_weight(self, inp: Tensor, weight: QuantizedWeight, recipe: Recipe | None) -> Tensor:
-        anchor = _StandIn.apply(weight).mT  # type: ignore[no-untyped-call]
+        anchor = _StandIn.apply(weight).mT
         main_grad = getattr(weight, "main_grad", None) if anchor.requires_grad else None
         main_grad = None if main_grad is None else main_grad.mT
         w = QuantizedWeight.join([weight]).mT
@@ -101,11 +101,11 @@ class BatchedGEMM(nn.Module):
         weight = self.weight
         if isinstance(weight, QuantizedWeight) and not isinstance(fn(weight.detach()), QuantizedWeight):
             raise NotImplementedError(f"{_NAME}: a quantized weight can change its device, and nothing else")
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self.weight, QuantizedWeight) and not keep_vars:
             destination[f"{prefix}weight"] = self.weight.dequantize()
 
