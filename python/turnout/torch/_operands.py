@@ -1,4 +1,4 @@
-"""Quantized operands and recipes on their way through an operator, which takes only tensors and plain values.
+"""Quantized operands on their way through an operator, which takes only tensors and plain values.
 
 An operand's codes stand in its tensor's place. Its scheme, scales and NVFP4's global scale go beside them.
 """
@@ -25,11 +25,6 @@ class Operand(NamedTuple):
     scheme: str = ""
     scale: Tensor | None = None
     global_scale: Tensor | None = None
-
-
-def draw_seed(recipe: str | None, device: torch.device) -> Tensor | None:
-    """Drawn without gradients too, so that activation checkpointing uses the generator alike in both runs."""
-    return torch.randint(2**62, (1,), device=device) if recipe == "nvfp4" else None
 
 
 def row_copy(quantized: Quantized | GroupedQuantized) -> Operand:

@@ -1,4 +1,4 @@
-"""What operations with weights share: autocast, and gradients that go into a `main_grad` buffer."""
+"""What operations with weights share: autocast, initial values, and gradients that go into `main_grad`."""
 
 from typing import TypeVar
 
@@ -23,6 +23,24 @@ def autocast(tensor: MaybeTensor) -> MaybeTensor:
     if not is_autocasting(tensor) or tensor.dtype not in FLOAT_TYPES:
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def weight_shape(
+    module: str, count_name: str, count: int, in_features: int, out_features: int
+) -> tuple[int, int, int]:
+    """[count, out_features, in_features], from a module's arguments."""
+    if min(count, in_features, out_features) < 0:
+        raise ValueError(
+            f"{module}: {count_name}, in_features and out_features must not be negative, "
+            f"got {count}, {in_features} and {out_features}"
+        )
+    return count, out_features, in_features
+
+
+def draw_as_linear(values: Tensor, in_features: int) -> Tensor:
+    """Fills a weight or a bias as `torch.nn.Linear` does."""
+    bound = in_features**-0.5 if in_features else 0.0
+    return torch.nn.init.uniform_(values, -bound, bound)
 
 
 def check_main_grad(operation: str, name: str, main_grad: Tensor | None, weight: Tensor | Quantized) -> None:

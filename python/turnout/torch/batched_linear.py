@@ -9,14 +9,10 @@ from torch import Tensor, nn
 from turnout._batched import Recipe, check_options
 from turnout._quantized_state import HEADER
 from turnout.torch._arguments import check_tensor
-from turnout.torch._training import main_grad_of
+from turnout.torch._recipes import quantize_weight
+from turnout.torch._training import draw_as_linear, main_grad_of, weight_shape
 from turnout.torch.batched import anchored_batched_gemm, new_anchor
-from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
-
-
-def _both_copies(values: Tensor) -> Quantized:
-    return quantize(values, "mxfp8", columnwise=True, batch_dim=0)
 
 
 def _take_saved(state: dict[str, Any], prefix: str) -> Quantized:
@@ -37,7 +33,7 @@ class MXFP8Weight(nn.Module):
 
     def __init__(self, values: Tensor) -> None:
         super().__init__()
-        made = _both_copies(values)
+        made = quantize_weight(values, "mxfp8")
         self._layout, self.dtype, self.shape = made._layout, made.dtype, made.shape
         for name, buffer in made._buffers.items():
             self.register_buffer(name, buffer)
@@ -53,6 +49,7 @@ class MXFP8Weight(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Of both copies."""
         return self.quantized.device
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -66,7 +63,7 @@ class MXFP8Weight(nn.Module):
             raise ValueError(
                 f"requantize: master must have shape {list(self.shape)}, got {list(master.shape)}"
             )
-        for name, buffer in _both_copies(master.to(self.device))._buffers.items():
+        for name, buffer in quantize_weight(master.to(self.device), "mxfp8")._buffers.items():
             self.get_buffer(name).copy_(buffer)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -127,12 +124,7 @@ class BatchedLinear(nn.Module):
     ) -> None:
         super().__init__()
         check_options("BatchedLinear", batch_dim, recipe)
-        shape = (num_batches, out_features, in_features)
-        if min(shape) < 0:
-            raise ValueError(
-                "BatchedLinear: num_batches, in_features and out_features must not be negative, "
-                f"got {num_batches}, {in_features} and {out_features}"
-            )
+        shape = weight_shape("BatchedLinear", "num_batches", num_batches, in_features, out_features)
         self.num_batches, self.out_features, self.in_features = shape
         self.batch_dim, self.recipe = batch_dim, recipe
         self.use_main_grad = use_main_grad or quantized_weight
@@ -146,15 +138,12 @@ class BatchedLinear(nn.Module):
         """Draw the parameters anew."""
         weight = self.weight
         if isinstance(weight, MXFP8Weight):
-            weight.requantize(self._draw(torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)))
+            values = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+            weight.requantize(draw_as_linear(values, self.in_features))
         else:
-            self._draw(weight)
+            draw_as_linear(weight, self.in_features)
         if self.bias is not None:
-            self._draw(self.bias)
-
-    def _draw(self, values: Tensor) -> Tensor:
-        bound = self.in_features**-0.5 if self.in_features else 0.0
-        return nn.init.uniform_(values, -bound, bound)
+            draw_as_linear(self.bias, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., G, in_features] to [..., G, out_features], or the same with G first."""
@@ -189,7 +178,7 @@ class BatchedLinear(nn.Module):
                     raise ValueError(
                         f"{name} must have shape {list(self.weight.shape)}, got {list(state[name].shape)}"
                     )
-                state.update(_both_copies(state.pop(name)).state_dict(f"{name}."))
+                state.update(quantize_weight(state.pop(name), "mxfp8").state_dict(f"{name}."))
         elif f"{name}.{HEADER}" in state:
             state[name] = _take_saved(state, f"{name}.").dequantize(self.weight.dtype)
         super()._load_from_state_dict(state, prefix, *others)

@@ -8,8 +8,9 @@ from torch import Tensor
 from turnout._options import check_activation_options, check_recipe, check_token_shapes
 from turnout.torch import _experts_ops as ops
 from turnout.torch._arguments import check_tensors
-from turnout.torch._operands import Operand, draw_seed, weight_operand
+from turnout.torch._operands import Operand, weight_operand
 from turnout.torch._operator import split_scalar
+from turnout.torch._recipes import draw_seed
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.quantized import Quantized
 

@@ -10,11 +10,11 @@ from turnout.torch import _gemm_ops as ops
 from turnout.torch._arguments import check_tensors
 from turnout.torch._operands import (
     Operand,
-    draw_seed,
     row_copy,
     weight_operand,
 )
 from turnout.torch._operator import split_scalar
+from turnout.torch._recipes import draw_seed
 from turnout.torch._training import autocast, check_main_grad, is_autocasting
 from turnout.torch.quantized import GroupedQuantized, Quantized
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout._options import check_recipe
-from turnout.torch._training import main_grad_of
+from turnout.torch._training import draw_as_linear, main_grad_of, weight_shape
 from turnout.torch.gemm import grouped_gemm
 
 
@@ -32,12 +32,7 @@ class GroupedLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        shape = (num_groups, out_features, in_features)
-        if min(shape) < 0:
-            raise ValueError(
-                "GroupedLinear: num_groups, in_features and out_features must not be negative, "
-                f"got {num_groups}, {in_features} and {out_features}"
-            )
+        shape = weight_shape("GroupedLinear", "num_groups", num_groups, in_features, out_features)
         self.num_groups, self.out_features, self.in_features = shape
         check_recipe("GroupedLinear", recipe)
         self.recipe, self.use_main_grad = recipe, use_main_grad
@@ -48,9 +43,8 @@ class GroupedLinear(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the parameters anew."""
-        bound = self.in_features**-0.5 if self.in_features else 0.0
         for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+            draw_as_linear(parameter, self.in_features)
 
     def forward(self, x: Tensor, group_sizes: Tensor, *, group_offset: int | Tensor = 0) -> Tensor:
         """[rows, in_features] to [rows, out_features]; `grouped_gemm` explains the other arguments."""

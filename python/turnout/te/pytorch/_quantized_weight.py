@@ -11,20 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from turnout._quantized_layout import Layout
 from turnout.te.pytorch._stacking import stacked
-from turnout.torch import Quantized, quantize
+from turnout.torch import Quantized
+from turnout.torch._recipes import quantize_weight
 
 _aten = torch.ops.aten
-_WEIGHT_OPTIONS: dict[str, dict[str, Any]] = {
-    "mxfp8": {"format": "mxfp8"},
-    "nvfp4": {"format": "nvfp4", "block": (16, 16)},
-    "fp8": {"format": "fp8"},
-    "fp8_block": {"format": "fp8", "block": (128, 128), "pow2": True},
-}
-
-
-def quantize_weight(values: Tensor, recipe: str) -> Quantized:
-    """[G, out, in] as the recipe quantizes a weight. The input gradient reads the column-wise copy."""
-    return quantize(values, **_WEIGHT_OPTIONS[recipe], columnwise=True, batch_dim=0)
 
 
 class QuantizedWeight(Tensor):

@@ -10,6 +10,7 @@ from torch._compile import _disable_dynamo
 
 from turnout._batched import Recipe, check_options
 from turnout.te._unsupported import require
+from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
 from turnout.te.pytorch._quantized_weight import QuantizedWeight
 from turnout.te.pytorch.quantization import current_model_init, recipe_for
 from turnout.torch._arguments import as_integer
@@ -65,15 +66,9 @@ class BatchedGEMM(nn.Module):
         self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
         self.batch_dim = batch_dim
         values = _draw(torch.empty(tuple(sizes.values()), device=device, dtype=dtype))
-        if (init := current_model_init()) is None:
-            self.weight = nn.Parameter(values)
-            return
-        require(_NAME, "recipe", init.recipe, "mxfp8")
-        if values.is_meta:
-            raise NotImplementedError(f"{_NAME}: under quantized_model_init, device must not be 'meta'")
-        self.weight = nn.Parameter(QuantizedWeight.of(values, init.recipe, per_group=False)[0])
-        if init.preserve_high_precision_init_val:
-            vars(self.weight)["_initial_values"] = values.cpu()
+        if (init := current_model_init()) is not None:
+            require(_NAME, "recipe", init.recipe, "mxfp8")
+        (self.weight,) = new_weights(_NAME, values, per_group=False)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -98,16 +93,14 @@ class BatchedGEMM(nn.Module):
         return anchored_batched_gemm(inp, w, self.batch_dim, None, None, recipe, main_grad, anchor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        weight = self.weight
-        if isinstance(weight, QuantizedWeight) and not isinstance(fn(weight.detach()), QuantizedWeight):
-            raise NotImplementedError(f"{_NAME}: a quantized weight can change its device, and nothing else")
+        check_conversion(_NAME, self.weight, fn)
         super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if isinstance(self.weight, QuantizedWeight) and not keep_vars:
-            destination[f"{prefix}weight"] = self.weight.dequantize()
+        if not keep_vars:
+            decode_saved(destination, prefix, self)
 
     def extra_repr(self) -> str:
         return (

@@ -13,12 +13,13 @@ from torch._compile import _disable_dynamo  # The public form imports the compil
 
 from turnout.te._unsupported import require
 from turnout.te.pytorch._grouped_linear_ops import Call, GroupedLinearFunction
-from turnout.te.pytorch._quantized_weight import QuantizedWeight, quantize_weight
+from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
+from turnout.te.pytorch._quantized_weight import QuantizedWeight
 from turnout.te.pytorch._stacking import stacked
-from turnout.te.pytorch.quantization import current_model_init, recipe_for
+from turnout.te.pytorch.quantization import recipe_for
 from turnout.torch import Quantized
 from turnout.torch._arguments import as_integer, check_tensor
-from turnout.torch._operands import draw_seed
+from turnout.torch._recipes import draw_seed, quantize_weight
 from turnout.torch._training import autocast
 
 __all__ = ["GroupedLinear"]
@@ -139,19 +140,11 @@ class GroupedLinear(nn.Module):
         """Each kind is one allocation, which the kernels read in place."""
         shape = (self.num_gemms, self.out_features, self.in_features)
         values = self._draw(torch.empty(shape, device=device, dtype=dtype))
-        initial = [values] if self.single_grouped_weight else list(values)
-        weights: Sequence[Tensor] = initial
-        if (init := current_model_init()) is not None:
-            if device.type == "meta":
-                raise NotImplementedError(f"{_NAME}: under quantized_model_init, device must not be 'meta'")
-            weights = QuantizedWeight.of(values, init.recipe, per_group=not self.single_grouped_weight)
-        for name, weight, unquantized in zip(self._names("weight"), weights, initial, strict=True):
-            parameter = nn.Parameter(weight)
-            axis = int(self.parallel_mode == "row")
-            vars(parameter).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
-            if init is not None and init.preserve_high_precision_init_val:
-                vars(parameter)["_initial_values"] = unquantized.to("cpu", copy=True)
-            self.register_parameter(name, parameter)
+        weights = new_weights(_NAME, values, per_group=not self.single_grouped_weight)
+        axis = int(self.parallel_mode == "row")
+        for name, weight in zip(self._names("weight"), weights, strict=True):
+            vars(weight).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
+            self.register_parameter(name, weight)
         biases = values.new_zeros(shape[:2] if self.use_bias else (self.num_gemms, 0))
         for name, bias in zip(
             self._names("bias"), [biases] if self.single_grouped_bias else biases, strict=True
@@ -175,8 +168,7 @@ class GroupedLinear(nn.Module):
         """`.to()` and its kin convert each parameter by itself, so this joins them again."""
         first = self._tensors("weight")[0]
         before = first.dtype, first.device
-        if isinstance(first, QuantizedWeight) and not isinstance(fn(first.detach()), QuantizedWeight):
-            raise NotImplementedError(f"{_NAME}: quantized weights can change their device, and nothing else")
+        check_conversion(_NAME, first, fn)
         attributes = [dict(vars(weight)) for weight in self._tensors("weight")]
         super()._apply(fn, recurse)
         self._cached, weights = None, self._tensors("weight")
@@ -263,6 +255,7 @@ class GroupedLinear(nn.Module):
         return y, biases[0].to(y.dtype) if self.single_grouped_bias else [bias.to(y.dtype) for bias in biases]
 
     def need_backward_dw(self) -> bool:
+        """Whether weight gradients wait for `backward_dw`."""
         return self._deferred is not None
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], Any]) -> None:
@@ -292,9 +285,8 @@ class GroupedLinear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, weight in zip(self._names("weight"), self._tensors("weight"), strict=True):
-            if isinstance(weight, QuantizedWeight) and not keep_vars:
-                destination[prefix + name] = weight.dequantize()
+        if not keep_vars:
+            decode_saved(destination, prefix, self)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """Converts the other form of keys. `state_dict` is PyTorch's copy of the caller's."""

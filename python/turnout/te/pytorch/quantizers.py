@@ -11,7 +11,7 @@ from torch import Tensor
 from turnout.te._unsupported import require
 from turnout.torch import Quantized, quant
 from turnout.torch._arguments import as_integer, check_tensor
-from turnout.torch._operands import draw_seed
+from turnout.torch._recipes import draw_seed
 
 __all__ = ["DType", "MXFP8Quantizer", "NVFP4Quantizer", "Quantizer", "split_quantize"]
 
