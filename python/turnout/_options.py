@@ -102,3 +102,8 @@ def check_plan_rows(shape: Sequence[int], rows: int) -> None:
 def signed_seed(seed: int) -> int:
     """A seed of up to 64 bits as the signed integer that the bindings take."""
     return seed - 2**64 if 2**63 <= seed < 2**64 else seed
+
+
+def blame_split_quantize(error: Exception) -> None:
+    """One C function serves `quantize` and `split_quantize`, and gives its own name in an error."""
+    error.args = (str(error).replace("turnout_quantize:", "split_quantize:", 1),)

@@ -116,3 +116,11 @@ def test_the_cpu_refuses_bad_sizes(cpu):
     x, w, _ = operands()
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="group_sizes must not be negative"):
         tj.grouped_gemm(x, w, -SIZES).block_until_ready()
+
+
+def test_type_errors_of_ragged_dot_name_its_own_arguments(cpu):
+    lhs, rhs, sizes = np.ones((4, 8), np.int32), np.ones((1, 8, 8), np.int32), np.array([4])
+    with pytest.raises(TypeError, match=r"^ragged_dot: the promoted type of lhs and rhs .* got int32"):
+        tj.ragged_dot(lhs, rhs, sizes)
+    with pytest.raises(TypeError, match=r"^ragged_dot: preferred_element_type .* got int32"):
+        tj.ragged_dot(lhs.astype(np.float32), rhs, sizes, preferred_element_type=jnp.int32)

@@ -81,7 +81,8 @@ def test_no_gradient_flows_back(cpu):
         (lambda: tj.quantize(X, "int4"), ValueError, "format must be one of"),
         (lambda: tj.quantize(X, "fp8", rowwise=False), ValueError, "rowwise or columnwise"),
         (lambda: tj.quantize(X, "fp8").dequantize(columnwise=True), ValueError, "no column-wise copy"),
-        (lambda: tj.split_quantize(X, [90, 7], "fp8"), ValueError, "sizes"),
+        (lambda: tj.split_quantize(X, [90, 7], "fp8"), ValueError, "^split_quantize: sizes"),
+        (lambda: tj.split_quantize(X, [9], "mxfp4", seed=True), TypeError, "^split_quantize: seed"),
         (lambda: tj.dequantize(X), TypeError, "must be a quantized array"),
     ],
 )

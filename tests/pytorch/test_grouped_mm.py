@@ -112,6 +112,9 @@ def test_bias_and_rows_past_the_last_end(device):
         ("2d-3d", {"offs": torch.ones(4)}, TypeError, "offs must be int32 or int64"),
         ("2d-3d", {"offs": torch.tensor([9, 5, 9, 9])}, ValueError, "must not be negative"),
         ("2d-3d", {"mat_a": torch.zeros(24)}, ValueError, "must have 2 or 3 axes"),
+        ("2d-3d", {"bias": torch.zeros(4, 16).long()}, TypeError, "grouped_mm: bias must be bfloat16"),
+        ("2d-3d", {"bias": torch.zeros(16)}, ValueError, r"grouped_mm: bias must have shape \[4, 16\]"),
+        ("2d-3d", {"mat_b": torch.zeros(4, 24, 16, device="meta")}, ValueError, "on the device of mat_a"),
         ("2d-2d", {"mat_b": torch.zeros(199, 16)}, ValueError, "one inner length"),
         ("2d-2d", {"bias": torch.zeros(4, 16)}, ValueError, "bias must be None"),
         ("3d-2d", {"bias": torch.zeros(4, 16)}, ValueError, "bias must be None"),
@@ -123,3 +126,14 @@ def test_bad_arguments(mode, change, error, message):
     arguments = dict(zip(["mat_a", "mat_b", "offs"], operands(mode, "cpu", torch.float32), strict=True))
     with pytest.raises(error, match=message):
         grouped_mm(**arguments | change)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_type_errors_name_its_own_arguments(mode):
+    a, b, offs = operands(mode, "cpu", torch.float32)
+    with pytest.raises(TypeError, match=r"^grouped_mm: mat_a must be bfloat16, .* got torch.float64"):
+        grouped_mm(a.double(), b.double(), offs=offs)
+    with pytest.raises(TypeError, match=r"^grouped_mm: mat_b must have the type of mat_a, .* torch.float16"):
+        grouped_mm(a, b.half(), offs=offs)
+    with pytest.raises(TypeError, match=r"^grouped_mm: out_dtype must be bfloat16, .* got torch.int32"):
+        grouped_mm(a, b, offs=offs, out_dtype=torch.int32)

@@ -177,5 +177,5 @@ def test_bad_offsets_stay_in_bounds_or_are_refused(device):
     ],
 )
 def test_bad_sizes_are_refused(sizes, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=f"^split_quantize: .*{message}"):
         split_quantize(torch.ones(8, 32), sizes, "mxfp8")

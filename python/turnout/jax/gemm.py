@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from turnout._options import check_float_name
 from turnout.jax._library import Scalar, as_array, as_arrays, spec, split_scalar
 from turnout.jax._operands import as_weight, output_width, quantized_fields, seed_operands, weight_fields
 from turnout.jax._products import Groups
@@ -99,6 +100,9 @@ def ragged_dot(
             f"got {list(sizes.shape)}"
         )
     dtype = jnp.result_type(lhs, rhs)
+    check_float_name(operation, "the promoted type of lhs and rhs", dtype.name)
+    if preferred_element_type is not None:
+        check_float_name(operation, "preferred_element_type", jnp.dtype(preferred_element_type).name)
     offset = 0 if group_offset is None else group_offset
     out = grouped_gemm(
         lhs.astype(dtype), rhs.astype(dtype), sizes, group_offset=offset, out_dtype=preferred_element_type

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._options import signed_seed
+from turnout._options import blame_split_quantize, signed_seed
 from turnout._quantized_layout import Layout, check_copies, check_rank, choose_block
 from turnout.jax._library import Arrays, Scalar, as_array, known, run, spec, split_scalar
 from turnout.jax.quantized import GroupedQuantized, Quantized
@@ -28,9 +28,10 @@ def _quantize(
         else s
         for name, s in wanted.items()
     }
-    seed = known("quantize", "seed", seed) if isinstance(seed, np.generic) else seed
+    operation = "quantize" if layout.splits is None else "split_quantize"
+    seed = known(operation, "seed", seed) if isinstance(seed, np.generic) else seed
     if isinstance(seed, bool):
-        raise TypeError(f"quantize: seed must be an integer, got {seed}")
+        raise TypeError(f"{operation}: seed must be an integer, got {seed}")
     host_seed, device_seed = split_scalar("seed", signed_seed(seed) if isinstance(seed, int) else seed)
     options |= host_seed | {"stochastic": seed is not None} | layout.descriptor("out", {})
     made = run("quantize", operands | device_seed, results, options)
@@ -101,9 +102,12 @@ def split_quantize(
         format, choose_block(operation, format, block), bool(swizzle), bool(rht), None, x.shape, splits
     )
     options = {"host_sizes": on_host, "scale_rule": scale_rule, "pow2": pow2}
-    return GroupedQuantized(
-        layout, x.dtype, _quantize(operands, layout, rowwise, columnwise, seed, **options), on_host
-    )
+    try:
+        buffers = _quantize(operands, layout, rowwise, columnwise, seed, **options)
+    except (TypeError, ValueError) as error:
+        blame_split_quantize(error)
+        raise
+    return GroupedQuantized(layout, x.dtype, buffers, on_host)
 
 
 def dequantize(

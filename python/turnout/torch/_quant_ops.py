@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout import _C
+from turnout._options import blame_split_quantize
 from turnout._quantized_layout import Buffer, Layout
 from turnout.torch._operator import Library, Operator
 
@@ -75,17 +76,22 @@ def _quantize(
         results = [x.new_empty(_bulk_places(layout, buffers)[1], dtype=torch.uint8)]
         out = carve(results[0], layout, buffers)
     values = layout.fold(x)
-    library.quantize(
-        x=values,
-        sizes=sizes,
-        host_sizes=host_sizes,
-        scale_rule=scale_rule,
-        pow2=pow2,
-        stochastic=seed is not None,
-        seed=seed,
-        seed_tensor=seed_tensor,
-        **layout.descriptor("out", out),
-    )
+    try:
+        library.quantize(
+            x=values,
+            sizes=sizes,
+            host_sizes=host_sizes,
+            scale_rule=scale_rule,
+            pow2=pow2,
+            stochastic=seed is not None,
+            seed=seed,
+            seed_tensor=seed_tensor,
+            **layout.descriptor("out", out),
+        )
+    except (TypeError, ValueError) as error:
+        if splits is not None:
+            blame_split_quantize(error)
+        raise
     if library is _C and x.is_cuda and x.numel() > 0:  # type: ignore[comparison-overlap]
         _warn_if_slow(values, layout, columnwise)
     return results

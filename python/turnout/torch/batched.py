@@ -10,7 +10,7 @@ from turnout._batched import Recipe
 from turnout.torch import _batched_ops as ops
 from turnout.torch._arguments import check_tensor, check_tensors
 from turnout.torch._training import autocast, check_main_grad
-from turnout.torch.gemm import grouped_gemm
+from turnout.torch.gemm import equal_groups_gemm
 from turnout.torch.quantized import Quantized
 
 _NOT_KEPT = (None, None, "")
@@ -74,14 +74,6 @@ def _quantized_product(
     return ops.quantized_batched_gemm(*arguments)
 
 
-def _in_equal_groups(x: Tensor | Quantized, w: Quantized, batch_dim: int, **options: Any) -> Tensor:
-    """For a weight in a format that only the grouped product has."""
-    rows = ops.batches_first(x if isinstance(x, Tensor) else x.dequantize(torch.bfloat16), batch_dim)
-    batches, length, _ = rows.shape
-    sizes = torch.full((batches,), length, device=rows.device)
-    return grouped_gemm(rows.flatten(0, 1), w, sizes, **options).view(batches, length, w.shape[2])
-
-
 def _new_anchor(x: Tensor | Quantized, bias: Tensor | None) -> Tensor | None:
     if _needs_grad(x) or _needs_grad(bias) or not torch.is_grad_enabled():
         return None
@@ -126,7 +118,9 @@ def anchored_batched_gemm(
     if isinstance(w, Quantized) and w.format not in rules.FORMATS:
         if recipe is not None or main_grad is not None:
             raise ValueError(f"batched_gemm: w must be MXFP8 with a recipe or main_grad, got {w.format!r}")
-        out = _in_equal_groups(x, w, batch_dim, bias=bias, out_dtype=dtype)
+        if isinstance(rows, Quantized):
+            rows = ops.batches_first(rows.dequantize(torch.bfloat16), batch_dim)
+        out = equal_groups_gemm(rows, w, bias, dtype)  # Only the grouped product has these formats.
     elif isinstance(rows, Tensor) and isinstance(w, Tensor) and recipe is None:
         out = ops.batched_gemm(rows, w, bias, order, dtype, main_grad)
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout._options import check_recipe
 from turnout.torch import _gemm_ops as ops
-from turnout.torch._arguments import check_tensors
+from turnout.torch._arguments import check_float_type, check_tensors
 from turnout.torch._operands import (
     Operand,
     row_copy,
@@ -106,17 +106,43 @@ def _with_contiguous_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
 
 
-def _equal_groups_mm(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
-    count, rows, _ = a.shape
-    if b.shape[0] != count:
-        raise ValueError(f"grouped_mm: mat_b must have the {count} groups of mat_a, got {b.shape[0]}")
-    sizes = torch.full((count,), rows, device=a.device)
-    out = grouped_gemm(_with_contiguous_rows(a.flatten(0, 1)), b, sizes, bias=bias, out_dtype=out_dtype)
-    return out.view(count, rows, b.shape[2])
+def equal_groups_gemm(
+    x: Tensor, w: Tensor | Quantized, bias: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    """[G, rows, in] by [G, in, out], as a grouped product."""
+    count, rows, _ = x.shape
+    sizes = torch.full((count,), rows, device=x.device)
+    out = grouped_gemm(_with_contiguous_rows(x.flatten(0, 1)), w, sizes, bias=bias, out_dtype=out_dtype)
+    return out.view(count, rows, w.shape[2])
+
+
+def _check_mm_operands(
+    a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
+) -> None:
+    """The library would refuse the same, but by the names of the product that it is asked for."""
+    check_float_type("grouped_mm", "mat_a", a.dtype)
+    if b.dtype != a.dtype:
+        raise TypeError(f"grouped_mm: mat_b must have the type of mat_a, {a.dtype}, got {b.dtype}")
+    if out_dtype is not None:
+        check_float_type("grouped_mm", "out_dtype", out_dtype)
+    for name, other in (("mat_b", b), ("offs", offs), ("bias", bias)):
+        if other is not None and other.device != a.device:
+            raise ValueError(
+                f"grouped_mm: {name} must be on the device of mat_a, {a.device}, got {other.device}"
+            )
+    if bias is None:
+        return
+    if b.dim() == 2:
+        raise ValueError("grouped_mm: bias must be None when mat_b has 2 axes, got a tensor")
+    check_float_type("grouped_mm", "bias", bias.dtype)
+    if bias.shape != (b.shape[0], b.shape[2]):
+        raise ValueError(
+            f"grouped_mm: bias must have shape [{b.shape[0]}, {b.shape[2]}], got {list(bias.shape)}"
+        )
 
 
 def _ragged_sum_mm(a: Tensor, b: Tensor, sizes: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-    x, y = _with_contiguous_rows(autocast(a).mT), _with_contiguous_rows(autocast(b))
+    x, y = _with_contiguous_rows(a.mT), _with_contiguous_rows(b)
     like = x.new_empty((), dtype=out_dtype).expand(sizes.shape[0], a.shape[0], b.shape[1])
     return ops.grouped_gemm_weight_grad(x, y, like, sizes, 0, None)
 
@@ -149,15 +175,19 @@ def grouped_mm(
             "grouped_mm: mat_a and mat_b must have 2 or 3 axes and one inner length, "
             f"got {list(mat_a.shape)} and {list(mat_b.shape)}"
         )
+    mat_a, mat_b = autocast(mat_a), autocast(mat_b)
+    _check_mm_operands(mat_a, mat_b, offs, bias, out_dtype)
     if shapes == (3, 3):
         if offs is not None:
             raise ValueError("grouped_mm: offs must be None when both operands have 3 axes, got a tensor")
-        return _equal_groups_mm(mat_a, mat_b, bias, out_dtype)
+        if mat_b.shape[0] != mat_a.shape[0]:
+            raise ValueError(
+                f"grouped_mm: mat_b must have the {mat_a.shape[0]} groups of mat_a, got {mat_b.shape[0]}"
+            )
+        return equal_groups_gemm(mat_a, mat_b, bias, out_dtype)
     if shapes == (2, 3):
         sizes = _group_sizes(offs, mat_b.shape[0])
         return grouped_gemm(_with_contiguous_rows(mat_a), mat_b, sizes, bias=bias, out_dtype=out_dtype)
-    if bias is not None:
-        raise ValueError("grouped_mm: bias must be None when mat_b has 2 axes, got a tensor")
     if shapes == (2, 2):
         return _ragged_sum_mm(mat_a, mat_b, _group_sizes(offs, None), out_dtype)
     sizes = _group_sizes(offs, mat_a.shape[0])
