@@ -36,3 +36,8 @@ def assert_close(got, want, *, roundings=1, dtype=None, terms=0.0, fp8=False):
             f"along axis {axis} at {[int(i) for i in worst]}: error {error.norm(dim=axis)[worst]:.3g}, "
             f"size {size[worst]:.3g}, tolerance {tolerance:.3g}"
         )
+
+
+def assert_same_bits(got, want):
+    """Each of the named results in `got`."""
+    assert [name for name in got if not torch.equal(got[name], want[name])] == []

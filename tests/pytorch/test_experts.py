@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 import turnout
 from turnout.torch import experts
 
-from .checks import FLOAT_TYPES, assert_close
+from .checks import FLOAT_TYPES, assert_close, assert_same_bits
 from .experts_reference import ACTIVATIONS, GATED, differentiate, random_ids, random_layer, reference
 
 # A gradient is rounded as G, as dH, as a row of dX and as their sum.
@@ -24,10 +24,6 @@ def check(layer, **options):
         except AssertionError as error:
             raise AssertionError(f"{name}: {error}") from None
     return got
-
-
-def assert_same_bits(got, want):
-    assert [name for name in got if not torch.equal(got[name], want[name])] == []
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

@@ -8,7 +8,7 @@ from turnout import _C
 from turnout.torch import GroupedLinear, MoE, experts, grouped_gemm, plan, quantize, split_quantize
 from turnout.torch import _experts_ops as ops
 
-from .checks import TOLERANCE, assert_close
+from .checks import TOLERANCE, assert_close, assert_same_bits
 from .experts_reference import activate, differentiate, random_ids, random_layer
 from .quantized_reference import (
     RECIPES,
@@ -36,10 +36,6 @@ def leaves(sizes, width, outputs, device, out_in=True):
 def seeded(function, *arguments, **options):
     torch.manual_seed(1)
     return function(*arguments, **options)
-
-
-def assert_same_bits(got, want):
-    assert [name for name in want if not torch.equal(got[name], want[name])] == []
 
 
 @pytest.mark.parametrize("shape", SHAPES)
