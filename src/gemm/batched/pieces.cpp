@@ -99,7 +99,7 @@ void Pieces::multiply(Product piece, const Place& place, int64_t first_depth) {
   queue_.run([&] { run_on_cpu(piece); }, [&] { multiply_on_gpu(piece); });
 }
 
-Operand Pieces::staged(const Operand& operand, Stage& stage, const std::array<int64_t, 3>& corner) const {
+Operand Pieces::staged(const Operand& operand, Staging& stage, const std::array<int64_t, 3>& corner) const {
   if (stage.data == nullptr) return operand;
   const Operand wide{in_scratch(stage.data, operand.stored), operand.transposed};
   if (stage.holds == corner) return wide;

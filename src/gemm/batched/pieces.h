@@ -24,21 +24,21 @@ class Pieces {
   };
 
   // Scratch for one operand, and the first batch, line and depth of what it holds.
-  struct Stage {
+  struct Staging {
     BFloat16* data = nullptr;
     std::array<int64_t, 3> holds{-1, -1, -1};
   };
 
   void run_place(const Place& place);
   void multiply(Product piece, const Place& place, int64_t first_depth);
-  Operand staged(const Operand& operand, Stage& stage, const std::array<int64_t, 3>& corner) const;
+  Operand staged(const Operand& operand, Staging& stage, const std::array<int64_t, 3>& corner) const;
   void multiply_on_gpu(const Product& piece) const;
 
   Queue queue_;
   Product product_;
   Plan plan_;
-  Stage left_;
-  Stage right_;
+  Staging left_;
+  Staging right_;
   float* sums_ = nullptr;
   GroupTable groups_;
   void* blas_workspace_ = nullptr;
