@@ -18,6 +18,7 @@ class Described:
 
     @property
     def format(self) -> str:
+        """The name that `quantize` takes."""
         return self._layout.format
 
     @property
@@ -27,6 +28,7 @@ class Described:
 
     @property
     def swizzled(self) -> bool:
+        """Whether the scales lie in the tiles that Blackwell's GEMMs read."""
         return self._layout.swizzled
 
     @property

@@ -242,6 +242,7 @@ class Quantized(_QuantizedBase):
 
     @property
     def batch_dim(self) -> int | None:
+        """The axis of the batches, 0 or -2, or None for one matrix."""
         return self._layout.batch_dim
 
     @property

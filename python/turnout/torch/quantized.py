@@ -84,6 +84,7 @@ class _QuantizedBase(Described):
 
     @property
     def device(self) -> torch.device:
+        """Of all the buffers."""
         return self._buffers["row_data" if "row_data" in self._buffers else "col_data"].device
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
@@ -214,6 +215,7 @@ class Quantized(_QuantizedBase):
 
     @property
     def batch_dim(self) -> int | None:
+        """The axis of the batches, 0 or -2, or None for one matrix."""
         return self._layout.batch_dim
 
     @property

@@ -61,6 +61,8 @@ def _choose_recipe(scaling_mode: ScalingMode | None, fp8_recipe: Recipe | None) 
 
 
 class QuantizerFactory:
+    """Makes the `quantizer_set` of `grouped_dense` and `grouped_gemm`."""
+
     @staticmethod
     def create_set(
         n_quantizer_sets: int = 1,

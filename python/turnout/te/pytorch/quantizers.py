@@ -44,6 +44,7 @@ class Quantizer:
         self.columnwise_usage = self.columnwise_usage if columnwise is None else columnwise
 
     def copy(self) -> Self:
+        """A quantizer with the same settings, which can then change apart."""
         return copy.copy(self)
 
     def quantize(self, tensor: Tensor, *, out: None = None, dtype: None = None) -> Quantized:
