@@ -1,6 +1,6 @@
 """Quantized tensors that come from outside, for every framework: the saved header, and checks of buffers.
 
-docs/formats.md states the saved format. Every release opens what an earlier one saved, so a change to the
+docs/checkpoints.md states the format. Every release opens what an earlier one saved, so a change to the
 header's meaning or to a buffer's layout needs a new version, beside a reader for the old one.
 """
 

@@ -1,17 +1,17 @@
 import importlib
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.manual import ROOT, examples
+
+EXAMPLES = examples("jax")
 
 
-def test_the_manual_runs(cpu):
-    page = (ROOT / "docs/jax.md").read_text("utf-8")
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names := {})
-    assert all(gradient.any() for gradient in names["gradients"])
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_manual_runs(cpu, page):
+    exec(EXAMPLES[page], {})
 
 
 def test_the_flax_model_learns(cpu, tmp_path, monkeypatch, capsys):

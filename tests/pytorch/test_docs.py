@@ -1,33 +1,18 @@
-"""The Python examples of the manual run as they stand."""
-
-import re
-from pathlib import Path
+"""The manual's PyTorch examples run as they stand."""
 
 import pytest
+import torch.distributed as dist
 
-ROOT = Path(__file__).parents[2]
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in (
-            "batched",
-            "checkpoints",
-            "formats",
-            "moe",
-            "pytorch",
-            "quantized-products",
-            "router",
-            "transformer-engine",
-            "transformers",
-        )
-    ),
-]
+from tests.manual import examples
+
+EXAMPLES = examples("torch")
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
+    if "torch.distributed" in EXAMPLES[page]:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+        request.addfinalizer(dist.destroy_process_group)
+    exec(EXAMPLES[page], {})

@@ -14,7 +14,7 @@ Saved = Quantized | GroupedQuantized | Tensor
 
 
 def save_quantized(tensors: Mapping[str, Saved], path: str | os.PathLike[str]) -> None:
-    """Write quantized and plain tensors, by name, to a safetensors file, as docs/formats.md states."""
+    """Write quantized and plain tensors, by name, to a safetensors file, as docs/checkpoints.md states."""
     from safetensors.torch import save_file
 
     flat = flatten(tensors, Tensor, (Quantized, GroupedQuantized))
