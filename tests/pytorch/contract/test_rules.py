@@ -186,10 +186,6 @@ def no_refused_call_writes(monkeypatch):
     monkeypatch.setattr("turnout.torch._operator._LIBRARY", Witness())
 
 
-def reported_name(operation):
-    return operation.function_name.removeprefix("split_")  # One C function does both.
-
-
 def refusal(operation, arguments):
     try:
         operation.run(arguments, trained=[])
@@ -219,7 +215,7 @@ def test_rule_7_a_bad_argument_is_named_and_nothing_is_written(device, operation
         for value, pattern in mistakes:
             with noting(f"with a bad {name}"):
                 message = refusal(operation, arguments | {name: value})
-            if not re.search(f"{reported_name(operation)}: .*{pattern}", message):
+            if not re.search(f"{operation.function_name}: .*{pattern}", message):
                 unclear.append(f"{name}: {message}")
     assert not unclear, "\n".join(unclear)
 
@@ -229,7 +225,7 @@ def test_rule_7_a_bad_argument_is_named_and_nothing_is_written(device, operation
 def test_rule_7_a_limit_is_refused_the_same_way(device, operation):
     changes, message = operation.past_limit
     arguments = place(operation.arguments(Case(**changes)), device)
-    assert re.search(f"{reported_name(operation)}: .*{message}", refusal(operation, arguments))
+    assert re.search(f"{operation.function_name}: .*{message}", refusal(operation, arguments))
 
 
 @each_operation(lambda operation: operation.corrupt)
