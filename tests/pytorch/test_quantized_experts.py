@@ -46,7 +46,9 @@ def check(layer, quantized, **options):
     )
     assert got.keys() == {"out", "x", "weights", "b_up", "b_down"}
     for name in want:
-        assert_close(got[name], want[name], roundings=4, dtype=dtype)
+        # A column of a bias's gradient is a few sums of rounded terms, which can all cancel.
+        terms = float(want[name].abs().max()) if name.startswith("b_") else 0.0
+        assert_close(got[name], want[name], roundings=4, dtype=dtype, terms=terms)
     return got
 
 
