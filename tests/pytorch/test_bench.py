@@ -18,12 +18,14 @@ def test_suite_fills_its_tables(name):
     assert all(table.rows for table in report.tables)
 
 
-def test_contenders_take_turns_for_nine_rounds(monkeypatch):
+def test_contenders_take_turns_in_changing_order(monkeypatch):
     monkeypatch.setattr(timing, "_SHORTEST_TURN", 1e-12)
     calls = []
     seconds = timing.race({name: lambda name=name: calls.append(name) for name in "abc"}, CPU)
     assert list(seconds) == ["a", "b", "c"]
-    assert "".join(calls) == "abc" + "abcbcacab" * 3
+    rounds = ["".join(calls[first : first + 3]) for first in range(3, len(calls), 3)]
+    assert [sorted(turns) for turns in rounds] == [["a", "b", "c"]] * 15
+    assert {turns[:2] for turns in rounds} == {"ab", "ac", "ba", "bc", "ca", "cb"}
 
 
 def test_short_kernels_go_through_all_their_inputs(device):

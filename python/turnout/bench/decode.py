@@ -105,8 +105,8 @@ def decoding(bench: Bench) -> None:
     bench.table("Host time of an eager call, µs", ["turnout", "torch"]).add("qwen3-30b, T = 1", *host_times)
 
 
-def _forward(batches: Batches, weights: list[Any], index: int) -> Tensor:
-    return experts(*batches.arguments[index][:3], *weights[index % len(weights)])
+def _forward(batches: Batches, weights: list[Any], index: int, **options: Any) -> Tensor:
+    return experts(*batches.arguments[index][:3], *weights[index % len(weights)], **options)
 
 
 @suite("decode-quantized")
@@ -138,6 +138,24 @@ def quantized_decoding(bench: Bench) -> None:
     bench.table("Host time of an eager call, µs", ["BF16", *_FORMATS]).add("qwen3-30b, T = 1", *host_times)
 
 
+def _sweep_packed(bench: Bench, layer: Layer, plain: list[tuple[Tensor, Tensor]]) -> None:
+    """Batch invariance keeps quantized weights on the kernel for few rows, whatever the batch."""
+    table = bench.table(
+        "The same with NVFP4 weights, µs in a graph", ["turnout", "batch-invariant", "invariant / default"]
+    )
+    packed = [[quantized_weight(w, format="nvfp4") for w in pair] for pair in plain]
+    for tokens in (2**power for power in range(2 if bench.tiny else 15)):
+        batches = Batches.random(replace(layer, tokens=tokens), plain)
+        calls = {str(on): partial(_forward, batches, packed, batch_invariant=on) for on in (False, True)}
+        want = torch_experts(*batches.arguments[0][:3], *(w.dequantize() for w in packed[0]))
+        for call in calls.values():
+            verify(f"T = {tokens}, NVFP4", call(0), want)
+        default, invariant = bench.race_in_graphs(calls, len(batches.arguments)).values()
+        table.add(str(tokens), 1e6 * default, 1e6 * invariant, default / invariant)
+    speed = table.geometric_mean("invariant / default")
+    bench.require("with NVFP4 weights, batch-invariant speed / default, geometric mean", speed, at_least=0.8)
+
+
 @suite("sweep")
 def token_sweep(bench: Bench) -> None:
     rivals = ["turnout", "batch-invariant", "torch"]
@@ -159,3 +177,4 @@ def token_sweep(bench: Bench) -> None:
     bench.require("speed / torch, lowest", min(table.column("speed / torch")), at_least=1.0)
     invariant_speed = table.geometric_mean("invariant / default")
     bench.require("batch-invariant speed / default, geometric mean", invariant_speed, at_least=0.8)
+    _sweep_packed(bench, layer, weights)

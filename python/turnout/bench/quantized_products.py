@@ -39,6 +39,24 @@ def _checked_products(label: str, x: Tensor, w: Tensor, sizes: Tensor) -> dict[s
     return products
 
 
+def _report_errors(bench: Bench) -> None:
+    """The worst row of a float32 result, against the float64 product of the dequantized operands."""
+    table = bench.table("Error of a product by its terms, millionths of a row's norm", list(_OPERANDS))
+    rows, fan_out = 256, 256
+    sizes = torch.tensor([rows], device=bench.device)
+    for terms in (128,) if bench.tiny else (128, 2048, 14336):
+        x, w = normal(rows, terms, device=bench.device), normal(1, fan_out, terms, device=bench.device).mT
+        errors = []
+        for x_options, w_options, _ in _OPERANDS.values():
+            left = x if x_options is None else split_quantize(x, sizes, **x_options)
+            right = quantized_weight(w, **w_options)
+            values = left if isinstance(left, Tensor) else left.dequantize(torch.float32)
+            want = values.double() @ right.dequantize(torch.float32)[0].double()
+            error = grouped_gemm(left, right, sizes, out_dtype=torch.float32) - want
+            errors.append(1e6 * float((error.norm(dim=1) / want.norm(dim=1)).max()))
+        table.add(str(terms), *errors)
+
+
 @suite("quantized")
 def quantized_gemms(bench: Bench) -> None:
     table = bench.table(
@@ -58,6 +76,7 @@ def quantized_gemms(bench: Bench) -> None:
     for name, (_, _, least) in _OPERANDS.items():
         if least is not None:
             bench.require(f"{name}, speed / BF16, geometric mean", table.geometric_mean(name), at_least=least)
+    _report_errors(bench)
 
 
 @suite("recipes")
