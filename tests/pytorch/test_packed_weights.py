@@ -19,6 +19,7 @@ FORMATS = {
     "fp8 128x128": ("fp8", {"block": (128, 128)}),
 }
 SIZES = [1, 8, 0, 9, 16, 17, 32, 33, 70]
+TALL_SIZES = [1, 16, 0, 17, 40, 41, 64, 65, 150]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multiple")
 
@@ -43,14 +44,15 @@ def relative_error(got, want):
 
 
 @pytest.mark.parametrize(("fan_in", "fan_out"), [(1024, 256), (672, 200), (32, 1), (304, 130), (77, 19)])
+@pytest.mark.parametrize("sizes", [SIZES, TALL_SIZES], ids=["low", "tall"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_product_is_exact(device, name, fan_in, fan_out):
-    w = weight(name, len(SIZES), fan_in, fan_out, device)
-    x = torch.randn(sum(SIZES) + 5, fan_in, device=device).bfloat16()
+def test_product_is_exact(device, name, sizes, fan_in, fan_out):
+    w = weight(name, len(sizes), fan_in, fan_out, device)
+    x = torch.randn(sum(sizes) + 5, fan_in, device=device).bfloat16()
     x[-5:] = torch.nan
-    bias = torch.randn(len(SIZES), fan_out, device=device) / 8
-    got = grouped_gemm(x, w, torch.tensor(SIZES, device=device), bias=bias, out_dtype=torch.float32)
-    assert relative_error(got[:-5], product(x, w, SIZES, bias)) < 2e-6
+    bias = torch.randn(len(sizes), fan_out, device=device) / 8
+    got = grouped_gemm(x, w, torch.tensor(sizes, device=device), bias=bias, out_dtype=torch.float32)
+    assert relative_error(got[:-5], product(x, w, sizes, bias)) < 2e-6
     assert not got[-5:].any()
 
 
@@ -59,6 +61,14 @@ def test_alignment_of_x_changes_no_bit(gpu, name):
     w, sizes = weight(name, len(SIZES), 320, 72, gpu), torch.tensor(SIZES, device=gpu)
     x = torch.randn(sum(SIZES), 641, device=gpu).bfloat16()[:, 1::2]
     assert torch.equal(grouped_gemm(x, w, sizes), grouped_gemm(x.contiguous(), w, sizes))
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "fp8 128x128"])
+def test_tile_height_changes_no_bit(gpu, name):
+    w, x = weight(name, 1, 672, 200, gpu), torch.randn(100, 672, device=gpu).bfloat16()
+    counts = (100, 1, 9, 17, 25, 41)
+    results = [grouped_gemm(x[:n], w, torch.tensor([n], device=gpu), out_dtype=torch.float32) for n in counts]
+    assert all(torch.equal(result, results[0][: len(result)]) for result in results)
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", "mxfp8"])

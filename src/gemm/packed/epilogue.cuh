@@ -6,7 +6,7 @@
 
 namespace turnout::gemm::packed {
 
-using TileSums = float[kTileRows][kSlots + 4];  // padded against bank conflicts
+using TileSums = float[kMaxTileRows][kSlots + 4];  // padded against bank conflicts
 
 // What turns a slot's sum into its column of p.
 struct Column {

@@ -29,7 +29,7 @@ struct StepMemory {
 struct Sources {
   const uint8_t* codes[kSlots];
   const uint8_t* scales[kSlots];
-  const BFloat16* x[kTileRows];
+  const BFloat16* x[kMaxTileRows];
   // Of each half of the slots: the bytes from a scale to the next, and from four bytes of scales to the next
   // four.
   int64_t next_scale[2];

@@ -4,6 +4,9 @@
 // A block takes one tile (tile.cuh) over the whole sum, through a ring of steps in shared memory
 // (loader.cuh). Each of its four warps widens 32 lines (codec.cuh): lane 4g + q has lines g and g + 8 of two
 // fragments, and pieces q and q + 4 of them.
+#include <utility>
+
+#include "cuda/device.h"
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -14,10 +17,19 @@ namespace turnout::gemm::packed {
 namespace {
 
 constexpr int kLinesPerLane = 4;
-constexpr int kBlocksPerSm = 3;
-constexpr int kRingBytes = 72 * 1024;  // a third of Hopper's shared memory, less the rest
 
-struct SharedMemory {
+// Widening costs as much as multiplying by about 48 rows, so larger groups take tall tiles. Those need the
+// registers and shared memory of half an SM rather than a third. A row gets the same bits in either.
+template <bool kTall>
+struct Block {
+  static constexpr int kPerSm = kTall ? 2 : 3;
+  static constexpr int kRingBytes = (kTall ? 108 : 72) * 1024;
+  // A tile is multiplied at the first height that holds its rows.
+  static constexpr int kLowRows = kTall ? 16 : 8;
+  static constexpr int kMiddleRows = kTall ? 40 : 16;
+  static constexpr int kTileRows = kTall ? kMaxTileRows : 32;
+
+  // Shared memory.
   Sources sources;
   union {
     alignas(128) char ring[kRingBytes];
@@ -91,10 +103,10 @@ __device__ __forceinline__ void multiply_step(const StepMemory<Format, kRows>& s
 }
 
 // Leaves the tile's sums in shared memory. Fewer rows leave room for more steps.
-template <typename Format, int kRows>
-__device__ __forceinline__ void multiply(const Params& params, const Tile& tile, SharedMemory& shared) {
+template <typename Format, int kRows, typename Shape>
+__device__ __forceinline__ void multiply(const Params& params, const Tile& tile, Shape& shared) {
   using Step = StepMemory<Format, kRows>;
-  constexpr int kStages = kRingBytes / sizeof(Step);
+  constexpr int kStages = Shape::kRingBytes / sizeof(Step);
   static_assert(kStages >= 2);
   Step* const ring = reinterpret_cast<Step*>(shared.ring);
   Loader<Format, kRows> loader(params, tile, shared.sources);
@@ -122,24 +134,24 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   __syncthreads();
 }
 
-template <typename Format>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+template <typename Format, typename Shape>
+__global__ void __launch_bounds__(kThreads, Shape::kPerSm)
     multiply_packed(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char dynamic_shared[];
-  SharedMemory& shared = *reinterpret_cast<SharedMemory*>(dynamic_shared);
+  Shape& shared = *reinterpret_cast<Shape*>(dynamic_shared);
   ptx::await_previous_kernel();
   const GroupTable& groups = params.product.groups;
   if (params.product.zero_fill) zero_other_rows(params.product.out, *groups.summary);
-  const Tile tile = find_tile(groups, params.tile_cols);
+  const Tile tile = find_tile<Shape::kTileRows>(groups, params.tile_cols);
   if (tile.rows == 0) return;
   find_sources<Format>(params, tile, shared.sources);
   __syncthreads();
-  if (tile.rows <= 8) {
-    multiply<Format, 8>(params, tile, shared);
-  } else if (tile.rows <= 16) {
-    multiply<Format, 16>(params, tile, shared);
+  if (tile.rows <= Shape::kLowRows) {
+    multiply<Format, Shape::kLowRows>(params, tile, shared);
+  } else if (tile.rows <= Shape::kMiddleRows) {
+    multiply<Format, Shape::kMiddleRows>(params, tile, shared);
   } else {
-    multiply<Format, kTileRows>(params, tile, shared);
+    multiply<Format, Shape::kTileRows>(params, tile, shared);
   }
   run_epilogue<Format>(params, tile, shared.sums);
 }
@@ -159,21 +171,32 @@ bool loads_in_pieces(const quant::QuantizedTensor& weight) {
   return scales.first.col_stride == 1 && !(weight.format.family == Family::kNvFp4 && may_be_skewed);
 }
 
+template <typename Format, typename Shape>
+void launch_blocks(void* stream, const Params& params) {
+  const GroupTable& groups = params.product.groups;
+  const int64_t most_unused_rows = int64_t{Shape::kTileRows - 1} * min_of(groups.count, groups.rows);
+  const int64_t most_tile_rows = max_of<int64_t>((groups.rows + most_unused_rows) / Shape::kTileRows, 1);
+  cuda::launch(multiply_packed<Format, Shape>, {most_tile_rows * params.tile_cols, kThreads, sizeof(Shape)},
+               stream, params);
+}
+
+bool takes_tall_tiles(const GroupTable& groups) {
+  constexpr int64_t kMostMeanRows = 24;
+  return groups.rows > kMostMeanRows * groups.count &&
+         std::cmp_greater_equal(cuda::current_device().max_shared_bytes, sizeof(Block<true>));
+}
+
 }  // namespace
 
 void run(void* stream, const RowProduct& product, const Weights& weights) {
-  const GroupTable& groups = product.groups;
   const auto tile_cols = static_cast<int32_t>(
       ceil_div<int64_t>(product.out.cols, multiplies_pairs(product) ? kHalfSlots : kSlots));
-  const int64_t most_tile_rows =
-      (groups.rows + int64_t{kTileRows - 1} * min_of(groups.count, groups.rows)) / kTileRows;
   const Params params{
       product, weights, tile_cols,
       product.x.rows_aligned() && loads_in_pieces(weights.first) && loads_in_pieces(weights.second)};
   const auto launch_with = [&]<typename Format>() {
-    cuda::launch(multiply_packed<Format>,
-                 {max_of<int64_t>(most_tile_rows, 1) * tile_cols, kThreads, sizeof(SharedMemory)}, stream,
-                 params);
+    if (takes_tall_tiles(product.groups)) return launch_blocks<Format, Block<true>>(stream, params);
+    launch_blocks<Format, Block<false>>(stream, params);
   };
   quant::dispatch_family(weights.first.format.family, [&]<Family kFamily>() {
     if constexpr (quant::element_bits(kFamily) == 8) {

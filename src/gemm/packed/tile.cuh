@@ -1,5 +1,6 @@
-// What a block of the packed kernel computes: up to 32 rows of a group by 128 *slots*. A slot is a column of
-// the product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their ups.
+// What a block of the packed kernel computes: up to 32 or 64 rows of a group by 128 *slots*. A slot is a
+// column of the product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their
+// ups.
 #pragma once
 
 #include "gemm/operands.h"
@@ -10,7 +11,7 @@ namespace turnout::gemm::packed {
 inline constexpr int kThreads = 128;
 inline constexpr int kSlots = 128;
 inline constexpr int kHalfSlots = kSlots / 2;
-inline constexpr int kTileRows = 32;
+inline constexpr int kMaxTileRows = 64;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 struct Params {
@@ -35,6 +36,7 @@ struct Line {
 };
 
 // The grid has blocks for the most tiles that any sizes could give. Each lane counts those of one group.
+template <int kTileRows>
 __device__ __forceinline__ Tile find_tile(const GroupTable& groups, int tile_cols) {
   const int lane = threadIdx.x % 32;
   int index = blockIdx.x / tile_cols;
