@@ -98,7 +98,11 @@ void raise_amax(const Copy& copy, int part, float amax) {
 
 void measure_tile(const QuantizeJob& job, const Tile& tile) {
   const auto measure = [&](bool columnwise) {
-    return load(job, tile, columnwise)->amax_over(0, kTileSide, 0, kRunsPerTile);
+    const std::unique_ptr<LoadedTile> loaded = load(job, tile, columnwise);
+    float amax = loaded->amax_over(0, kTileSide, 0, kRunsPerTile);
+    for (int i = 0; job.amax_keeps_nans() && i < kTileSide * kRunsPerTile; ++i)
+      amax = std::max(amax, amax_of_nans(loaded->lines[i / kRunsPerTile][i % kRunsPerTile]));
+    return amax;
   };
   const float amax = measure(false);
   raise_amax(job.out.row, tile.part.index, amax);

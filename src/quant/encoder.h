@@ -79,6 +79,7 @@ class Encoder {
       const uint32_t code = nvfp4_scale_.code_for(amax);
       return {nvfp4_scale_.multiplier_for(code), code};
     } else {
+      if (rounding_.keeps_faults && amax > FLT_MAX) return {1, bit_cast<uint32_t>(NAN)};
       if (rounding_.rule == ScaleRule::kDeepGemm) return deepgemm_scale(amax, rounding_.pow2);
       return fp8_scale(amax, largest, rounding_.on_overflow, rounding_.pow2);
     }

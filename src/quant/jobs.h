@@ -22,6 +22,9 @@ struct Rounding {
   bool stochastic = false;
   float on_overflow = 0;  // see fp8_scale
   Seed seed;
+  // Keeps an infinity or NaN that the codes would lose, in a float32 scale that is not finite. A recipe needs
+  // that, or loss scaling would never see an overflow.
+  bool keeps_faults = false;
 };
 
 // Block scaling takes the input type's largest value. No float16 is small enough to need it.
@@ -36,6 +39,11 @@ struct QuantizeJob {
   QuantizedTensor out;
   Rounding rounding;
   Part* part_of_band = nullptr;  // scratch, for splits on the GPU
+
+  // FP8 has a code for NaN, but NVFP4 has only its amax.
+  TURNOUT_HOST_DEVICE bool amax_keeps_nans() const {
+    return rounding.keeps_faults && out.format.family == Family::kNvFp4;
+  }
 };
 
 struct DequantizeJob {

@@ -54,7 +54,11 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
   shared.tile.finish_loading();
 
   float row_amax = 0;
-  shared.tile.for_each_row_run([&](const Run& run, int, int) { row_amax = fmaxf(row_amax, amax_of(run)); });
+  float nan_amax = 0;
+  shared.tile.for_each_row_run([&](const Run& run, int, int) {
+    row_amax = fmaxf(row_amax, amax_of(run));
+    if (job.amax_keeps_nans()) nan_amax = fmaxf(nan_amax, amax_of_nans(run));
+  });
   float col_amax = row_amax;
   if (job.out.hadamard) {
     col_amax = 0;
@@ -64,8 +68,8 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
     });
     col_amax = round_to<BFloat16>(col_amax);
   }
-  const uint32_t row_bits = warp_amax_bits(row_amax);
-  const uint32_t col_bits = warp_amax_bits(col_amax);
+  const uint32_t row_bits = warp_amax_bits(fmaxf(row_amax, nan_amax));
+  const uint32_t col_bits = warp_amax_bits(fmaxf(col_amax, nan_amax));
   const int lane = threadIdx.x % 32;
   if (lane < 2) atomicMax(&shared.square_amax[lane], lane == 0 ? row_bits : col_bits);
   __syncthreads();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 #include <cstdint>
 
 #include "core/narrow_floats.h"
@@ -36,6 +37,14 @@ TURNOUT_HOST_DEVICE float amax_of(const Run& run) {
   TURNOUT_UNROLL
   for (const float value : run.values) amax = update_amax(amax, value);
   return amax;
+}
+
+// Infinity if the run has a NaN, and otherwise 0.
+TURNOUT_HOST_DEVICE float amax_of_nans(const Run& run) {
+  bool found = false;
+  TURNOUT_UNROLL
+  for (const float value : run.values) found |= std::isnan(value);
+  return found ? INFINITY : 0;
 }
 
 // `largest` is the element type's largest value, and `inverse` the float nearest to its reciprocal.

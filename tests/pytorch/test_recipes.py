@@ -38,6 +38,22 @@ def seeded(function, *arguments, **options):
     return function(*arguments, **options)
 
 
+@pytest.mark.parametrize("fault", [torch.inf, torch.nan])
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_value_that_is_not_finite_reaches_every_result_of_its_group(device, name, fault):
+    """Loss scaling relies on it. Saturating codes alone would turn an overflow into a plausible number."""
+    sizes = [140, 20]
+    for spoiled, reached in enumerate([("out", "grad_w"), ("out", "grad_x"), ("grad_x", "grad_w")]):
+        x, w, grad = operands = leaves(sizes, 144, 160, device)
+        with torch.no_grad():
+            operands[spoiled][(0, 130, 5) if spoiled == 1 else (130, 5)] = fault
+        out = grouped_gemm(x, w, torch.tensor(sizes, device=device), recipe=name)
+        grad_x, grad_w = torch.autograd.grad(out, (x, w), grad)
+        results = {"out": out.split(sizes), "grad_x": grad_x.split(sizes), "grad_w": grad_w}
+        assert [key for key, (own, _) in results.items() if not own.isfinite().all()] == list(reached)
+        assert all(other.isfinite().all() for _, other in results.values())
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("out_in", [True, False])
 @pytest.mark.parametrize("name", RECIPES)

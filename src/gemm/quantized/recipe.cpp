@@ -27,7 +27,8 @@ quant::Rounding rounding_of(const Recipe& recipe, Role role, DType input) {
   return {.pow2 = recipe.kind == TURNOUT_RECIPE_FP8_BLOCK,
           .stochastic = recipe.kind == TURNOUT_RECIPE_NVFP4 && role == Role::kGradient,
           .on_overflow = quant::multiplier_on_overflow(format_of(recipe, role), input),
-          .seed = recipe.seed};
+          .seed = recipe.seed,
+          .keeps_faults = true};
 }
 
 int checked_length(int64_t length) {
