@@ -78,7 +78,6 @@ void route(Call& call, const turnout_route_args& args) {
   route.keys_are_scores =
       args.score != TURNOUT_SCORE_SOFTMAX_TOPK && !given_ids && (bias || route.groups.top > 1);
   read_maps(call, args, logits, route);
-  if (counts && needs_count_flags(call.queue(), tokens)) route.count_flags = call.scratch<uint64_t>(1);
   if (call.ready()) run(call.queue(), route);
 }
 

@@ -97,8 +97,6 @@ Route plan_counting(Call& call, const turnout_balance_loss_args& args, const Ten
   route.k = args.k;
   route.counts = own_counts ? static_cast<int32_t*>(own_counts.data())
                             : call.scratch<int32_t>(sequences * logits.size(1));
-  if (needs_count_flags(call.queue(), route.sequence_length))
-    route.count_flags = call.scratch<uint64_t>(sequences);
   return route;
 }
 

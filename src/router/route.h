@@ -59,7 +59,6 @@ struct Route {
   uint8_t* map = nullptr;
   uint8_t* bitmap = nullptr;
   Rows probabilities;
-  uint64_t* count_flags = nullptr;  // scratch, one for each sequence, if needs_count_flags
 
   TURNOUT_HOST_DEVICE int experts() const { return logits.width(); }
   TURNOUT_HOST_DEVICE bool needs_weights() const { return weights != nullptr || dense_weights != nullptr; }
@@ -69,12 +68,6 @@ struct Route {
     return weighting.divisor == Divisor::kAll || (keys_are_scores && weighting.curve == Curve::kExp);
   }
 };
-
-// One block of the GPU counts a sequence of up to this many tokens alone.
-inline constexpr int64_t kOneBlockTokens = 32;
-inline bool needs_count_flags(const Queue& queue, int64_t sequence_length) {
-  return queue.on_gpu && sequence_length > kOneBlockTokens;
-}
 
 void run_on_cpu(const Route& route);
 void run_on_gpu(void* stream, const Route& route);

@@ -48,7 +48,7 @@ class Tokens {
  public:
   __device__ Tokens(const Route& route, const Shares& shares, const Post& post)
       : base_(post.sequence * route.sequence_length),
-        length_(post.is_clerk() ? 0 : route.sequence_length),
+        length_(route.sequence_length),
         step_(shares.blocks_per_sequence * post.workers * Tile::kTokensPerWarp),
         first_((post.warp * shares.blocks_per_sequence + post.part) * Tile::kTokensPerWarp) {}
 
@@ -96,7 +96,7 @@ __device__ __forceinline__ void stage_bias(const Route& route, float first, floa
 }
 
 template <typename Tile, Path kPath>
-__global__ void __launch_bounds__((kMaxWorkers + 1) * kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxWorkers* kWarpSize, 1)
     route_tuned(const __grid_constant__ Route any_route, const __grid_constant__ Shares shares,
                 float* probability_sums) {
   extern __shared__ uint4 shared_memory[];
@@ -115,7 +115,6 @@ __global__ void __launch_bounds__((kMaxWorkers + 1) * kWarpSize, 1)
   const float first_bias = bias_at(route, threadIdx.x);
   if (tokens.any()) row.request(route.logits, tokens.token());
   if (route.bias) stage_bias<Tile>(route, first_bias, memory.bias);
-  tally.open();
 
   while (tokens.any()) {
     const int64_t token = tokens.token();
@@ -146,7 +145,7 @@ __global__ void __launch_bounds__((kMaxWorkers + 1) * kWarpSize, 1)
     __syncwarp();
   }
 
-  if (kPath == Path::kProbabilitySums && !post.is_clerk()) sums.store(desk.keys);
+  if (kPath == Path::kProbabilitySums) sums.store(desk.keys);
   tally.close();
   if constexpr (kPath == Path::kProbabilitySums) write_sums(memory.desks(), route, post, probability_sums);
 }
@@ -165,7 +164,7 @@ auto kernel_for(Path path) {
 
 template <typename Tile>
 int launch(void* stream, const Route& route, int max_blocks, float* sums) {
-  const Shares shares = share_out(route, kMinWorkers * Tile::kTokensPerWarp, max_blocks);
+  const Shares shares = share_out(stream, route, kMinWorkers * Tile::kTokensPerWarp, max_blocks);
   const int64_t turns =
       ceil_div<int64_t>(route.sequence_length, shares.blocks_per_sequence * Tile::kTokensPerWarp);
   const auto kernel = kernel_for<Tile>(sums != nullptr ? Path::kProbabilitySums : path_of(route));
@@ -173,7 +172,7 @@ int launch(void* stream, const Route& route, int max_blocks, float* sums) {
   cuda::launch(
       kernel,
       {.blocks = route.sequences * shares.blocks_per_sequence,
-       .threads = (workers + 1) * kWarpSize,
+       .threads = workers * kWarpSize,
        .shared_bytes = sizeof(BlockMemory<Tile>) + workers * Tile::kTokensPerWarp * sizeof(Desk<Tile>)},
       stream, route, shares, sums);
   return shares.blocks_per_sequence;
