@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct Operation {
   turnout_status (*function)(const void* args, const turnout_context* context);
   size_t args_bytes;
   std::vector<Field> fields;
+  std::unordered_map<std::string_view, size_t> places;  // in `fields`, by name
 };
 
 inline std::vector<Operation>& operations() {
@@ -72,7 +74,10 @@ bool define(std::string_view name, std::vector<Field> fields) {
   const auto function = [](const void* args, const turnout_context* context) {
     return kFunction(static_cast<const Args*>(args), context);
   };
-  operations().push_back({name, function, sizeof(Args), std::move(fields)});
+  Operation& operation =
+      operations().emplace_back(Operation{name, function, sizeof(Args), std::move(fields), {}});
+  for (size_t place = 0; place < operation.fields.size(); ++place)
+    operation.places[operation.fields[place].name] = place;
   return true;
 }
 

@@ -36,12 +36,12 @@ std::string_view view_of(nb::handle text) {
 Arguments::Arguments(const Operation& operation, const nb::kwargs& keywords) : operation_(operation) {
   std::memcpy(bytes_.data(), &operation.args_bytes, sizeof(size_t));
   for (const auto [key, value] : keywords) {
-    const auto field = std::ranges::find(operation.fields, view_of(key), &Field::name);
-    if (field == operation.fields.end()) {
+    const auto place = operation.places.find(view_of(key));
+    if (place == operation.places.end()) {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): both views end before a NUL.
       nb::raise_type_error("turnout_%s has no argument %s", operation.name.data(), view_of(key).data());
     }
-    if (!value.is_none()) set(*field, value);
+    if (!value.is_none()) set(operation.fields[place->second], value);
   }
 }
 

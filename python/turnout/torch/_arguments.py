@@ -16,7 +16,7 @@ def check_tensor(operation: str, name: str, value: object) -> None:
 
 def check_tensors(operation: str, *, optional: bool = False, **arguments: object) -> None:
     for name, value in arguments.items():
-        if not (isinstance(value, Tensor) or (optional and value is None)):
+        if not ((optional and value is None) or isinstance(value, Tensor)):
             check_tensor(operation, name, value)
 
 

@@ -33,6 +33,8 @@ class _NoLibrary:
 
 _LIBRARY = cast(Library, _C)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+# Asking whether one of these is a tensor goes through its metaclass, which is several times slower.
+_PLAIN_VALUES = frozenset((type(None), bool, int, float, str))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _in_functorch = torch._C._are_functorch_transforms_active
 _in_jit_trace = torch._C._is_tracing
@@ -91,7 +93,7 @@ class Operator(Generic[P, R]):
             return self.op(*args)
         needs_grad = False
         for arg in args:
-            if isinstance(arg, Tensor):
+            if type(arg) not in _PLAIN_VALUES and isinstance(arg, Tensor):
                 if type(arg) not in _PLAIN_TENSORS or arg.is_meta:
                     return self.op(*args)
                 if arg.is_neg():  # As in `z.conj().imag`. DLPack has no field for the sign.
