@@ -4,6 +4,7 @@ Each takes a device and checks its results. A change to how a kernel is chosen m
 test_kernel_coverage.py says which kernels none of them reaches.
 """
 
+import contextlib
 import functools
 import itertools
 from dataclasses import replace
@@ -24,8 +25,38 @@ HALVES = [torch.bfloat16, torch.float16]
 INDEX_TYPES = [torch.int32, torch.int64]
 
 
+@contextlib.contextmanager
+def filled_with_nan(wanted):
+    """For calls whose results TMA writes, as Hopper's scaled products and cuBLASLt do in 16 bits.
+
+    initcheck does not see those writes, so there the results' checks look for what was left unwritten.
+    """
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(wanted or was_on, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=True)
+
+
+def on_hopper(device):
+    return device.type == "cuda" and "hopper" in _C.info().partition("cuda runtime")[2]
+
+
+def stores_by_tma(operation, case, device):
+    if "batched" in operation.name:
+        return case.dtype != torch.float32
+    if not (operation.is_product and on_hopper(device)):
+        return False
+    arguments = operation.arguments(case)
+    scaled = ("fp8", "nvfp4") if "w_gate" in arguments else "fp8"
+    return arguments.get("format", "").startswith(scaled) or arguments.get("recipe", "").startswith("fp8")
+
+
 def check(name, device, *, options=None, **shape):
-    OPERATIONS[name].check(Case(options=options or {}, **shape), device)
+    operation, case = OPERATIONS[name], Case(options=options or {}, **shape)
+    with filled_with_nan(stores_by_tma(operation, case, device)):
+        operation.check(case, device)
 
 
 def routers(device):
@@ -141,7 +172,7 @@ def quantized_operands(device):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
         run("experts-weights", options={"format": format, "gates": "pair" if tokens == 90 else "first"})
-    for format, tokens in itertools.product(FORMATS, [13, 30]):  # The packed kernel's taller tiles.
+    for format, tokens in itertools.product(FORMATS, [13, 22, 30, 75]):  # The packed kernel's other heights.
         check(
             "grouped_gemm-weight",
             device,
@@ -164,7 +195,7 @@ def two_quantized_operands(device):
     for left, right in itertools.product(["fp8", "fp8_e5m2 1x128"], ["fp8 128x128", "fp8_e5m2 1x128"]):
         rows = split_quantize(x.to(device), sizes, **FORMATS[left])
         weight = quantize_weight(w.to(device), **FORMATS[right])
-        fields = {"x": None, "w": None, "out": x.new_empty(len(x), 144, device=device)}
+        fields = {"x": None, "w": None, "out": x.new_full((len(x), 144), torch.nan, device=device)}
         put_quantized(fields, "x", row_copy(rows), offsets=rows.offsets)
         put_quantized(fields, "w", row_copy(weight))
         _C.grouped_gemm(**fields)
@@ -189,9 +220,9 @@ def recipes(device):
 
 def batches(device):
     """The passes around cuBLASLt, and MXFP8 with few rows and with many."""
-    for width in (72, 0):
-        check("batched_gemm", device, width=width, options={"bias_dtype": torch.float32})
-        check("strided_batched_gemm", device, width=width, inner=43)
+    for width, dtype in itertools.product((72, 0), (torch.float32, torch.bfloat16)):
+        check("batched_gemm", device, width=width, dtype=dtype, options={"bias_dtype": torch.float32})
+        check("strided_batched_gemm", device, width=width, inner=43, dtype=dtype)
     for tokens, batch_dim in itertools.product([37, 150], [-2, 0]):
         check(
             "batched_gemm-recipe",
@@ -207,7 +238,7 @@ def corrupt(operations, device, sm_limits):
     """Bad sizes, ranges and indices on the device. Every case with outsiders has bad ids already."""
     case = Case(tokens=400, width=136, inner=264, experts=3)
     for operation, sms, index_dtype in itertools.product(operations, sm_limits, INDEX_TYPES):
-        with limited(sms=sms):
+        with limited(sms=sms), filled_with_nan(stores_by_tma(operation, case, device)):
             operation.check_corrupt(
                 replace(case, index_dtype=index_dtype), device, refused=device.type == "cpu"
             )

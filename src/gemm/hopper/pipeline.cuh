@@ -154,6 +154,7 @@ class TileRing {
   }
   // Once the tile is done, so that no block holds more than tiles_ahead.
   __device__ __forceinline__ void release() {
+    __syncwarp();  // one lane arrives for all that read the tile
     ptx::mbarrier_arrive_if(lane_index() == 0, ptx::mapa(empty_barrier(), 0));
     advance();
   }

@@ -51,7 +51,11 @@ struct ChunkCopy {
 template <typename T>
 __device__ __forceinline__ void copy_chunks(const ChunkCopy<T> (&copies)[kThreadChunks], bool aligned,
                                             int64_t stride) {
-  if (aligned) {
+  // A partial chunk goes by elements: compute-sanitizer takes cp.async to read the whole of it.
+  int counts = 0;
+#pragma unroll
+  for (const ChunkCopy<T>& copy : copies) counts |= copy.count;
+  if (aligned && counts % cuda::kVectorLength<T> == 0) {
 #pragma unroll
     for (const ChunkCopy<T>& copy : copies) {
       ptx::cp_async_16(ptx::shared_address(copy.target), copy.source, copy.count * sizeof(T));
