@@ -1,7 +1,6 @@
 """How everything is timed: contenders take turns, since a card slows under load, and report their medians."""
 
 import math
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -37,6 +36,14 @@ def _start_turn(call: Call, repeats: int, device: torch.device) -> Callable[[], 
     return wait
 
 
+def _in_order(names: list[str], round_index: int) -> list[str]:
+    """A row of a Williams square, in which each contender follows each other one equally often."""
+    count = len(names)
+    steps = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
+    order = [names[(step + round_index) % count] for step in steps]
+    return order[::-1] if round_index // count % 2 else order
+
+
 def race(contenders: Mapping[str, Call], device: torch.device, rounds: int = ROUNDS) -> dict[str, float]:
     """The median seconds of each call. Run each once beforehand, as checking its result does.
 
@@ -47,9 +54,8 @@ def race(contenders: Mapping[str, Call], device: torch.device, rounds: int = ROU
     repeats = {name: math.ceil(_SHORTEST_TURN / max(wait(), 1e-5)) for name, wait in trials.items()}
     names = list(contenders)
     turns: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
-    order = random.Random(0)
-    for _ in range(rounds):
-        for name in order.sample(names, len(names)):
+    for round_index in range(rounds):
+        for name in _in_order(names, round_index):
             turns[name].append(_start_turn(contenders[name], repeats[name], device))
     return {name: statistics.median(wait() for wait in waits) for name, waits in turns.items()}
 
