@@ -155,7 +155,10 @@ class TileRing {
   // Once the tile is done, so that no block holds more than tiles_ahead.
   __device__ __forceinline__ void release() {
     __syncwarp();  // one lane arrives for all that read the tile
-    ptx::mbarrier_arrive_if(lane_index() == 0, ptx::mapa(empty_barrier(), 0));
+    // racecheck does not follow an arrival by way of the cluster.
+    const bool alone = params_.tiling.cluster == 1;
+    ptx::mbarrier_arrive_locally_if(lane_index() == 0 && alone, empty_barrier());
+    ptx::mbarrier_arrive_if(lane_index() == 0 && !alone, ptx::mapa(empty_barrier(), 0));
     advance();
   }
 
