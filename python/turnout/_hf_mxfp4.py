@@ -1,4 +1,4 @@
-"""Keeps GPT-OSS's MXFP4 experts packed when `from_pretrained` is given one of turnout's implementations."""
+"""Keeps GPT-OSS's MXFP4 experts packed when `from_pretrained` is given "turnout_packed" for them."""
 
 import functools
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from turnout._safetensors import Entry, list_tensors
 from turnout.torch import Quantized, experts
 from turnout.torch._training import autocast
 
+IMPLEMENTATION = "turnout_packed"
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
@@ -43,21 +44,17 @@ class PackedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         """[T, d] from tokens [T, d] and their choices [T, k]."""
-        if (implementation := self.config._experts_implementation) != "turnout":
-            raise ValueError(_refusal(implementation))
+        if (implementation := self.config._experts_implementation) != IMPLEMENTATION:
+            raise ValueError(
+                f"turnout.hf: packed MXFP4 experts need experts_implementation={IMPLEMENTATION!r}, got "
+                f"{implementation!r}. For any other, load the model again with that one"
+            )
         x = autocast(hidden_states)
         w_up, w_down = (self._weight(name) for name in _PROJECTIONS)
         b_up, b_down = (getattr(self, f"{name}_bias").to(x.dtype) for name in _PROJECTIONS)
         gate = {"activation": "swiglu_oai", "interleaved": True, "alpha": self.alpha, "limit": self.limit}
         y = experts(x, router_indices, routing_weights, w_up, w_down, b_up=b_up, b_down=b_down, **gate)
         return y.to(hidden_states.dtype)
-
-
-def _refusal(implementation: str) -> str:
-    return (
-        f"turnout.hf: packed MXFP4 experts need experts_implementation='turnout', got {implementation!r}. "
-        "For any other, load them with quantization_config=Mxfp4Config(dequantize=True)"
-    )
 
 
 def _find(stored: dict[str, Entry], module: str, base_prefix: str, tensor: str) -> Entry:
@@ -118,11 +115,9 @@ class _Undecided(_Stock):  # type: ignore[misc]
 
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         environment = self.__dict__.pop("_environment", ((), {}))
-        implementation = str(model.config._experts_implementation)
+        is_wanted = model.config._experts_implementation == IMPLEMENTATION
         is_packed = self.pre_quantized and not self.quantization_config.dequantize
-        is_ours = is_packed and implementation.startswith("turnout") and model.config.model_type == "gpt_oss"
-        if is_ours and implementation != "turnout":
-            raise ValueError(_refusal(implementation))
+        is_ours = is_wanted and is_packed and model.config.model_type == "gpt_oss"
         self.__class__ = PackedQuantizer if is_ours else _Stock  # type: ignore[assignment]
         self.validate_environment(*environment[0], **environment[1])
         self.preprocess_model(model, *args, **kwargs)

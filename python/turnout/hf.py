@@ -3,8 +3,9 @@
     import turnout.hf
     model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="turnout")
 
-The model and its checkpoints stay as they are, and its weights are read in place. GPT-OSS's MXFP4 experts
-stay packed. "turnout_mxfp8" runs the experts by that recipe, and there is such a name for each.
+The model and its checkpoints stay as they are, and its weights are read in place. "turnout_mxfp8" runs the
+experts by that recipe, and there is such a name for each. "turnout_packed" keeps GPT-OSS's MXFP4 experts
+packed, and so frozen.
 """
 
 import functools
@@ -86,6 +87,7 @@ def _experts_forward(
 
 
 ExpertsInterface.register("turnout", _experts_forward)
+ExpertsInterface.register(_hf_mxfp4.IMPLEMENTATION, _experts_forward)  # For experts that are not packed.
 for _recipe in RECIPES:
     ExpertsInterface.register(f"turnout_{_recipe}", functools.partial(_experts_forward, recipe=_recipe))
 _hf_mxfp4.register()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file
+from transformers.quantizers import auto, quantizer_mxfp4
 
 import turnout.hf  # noqa: F401
 from tests.checkpoint_files import gpt_oss_layer, save_shards
@@ -38,7 +39,7 @@ def write_checkpoint(folder, without=None):
     return save_shards(tensors, folder)
 
 
-def load(folder, experts="turnout", dtype=torch.float32, **options):
+def load(folder, experts="turnout_packed", dtype=torch.float32, **options):
     options["use_kernels"] = False  # Later releases would fetch attention kernels.
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, experts_implementation=experts, attn_implementation="eager", dtype=dtype, **options
@@ -99,6 +100,20 @@ def test_dequantized_experts_still_train_through_turnout(folder):
     assert gradients["model.layers.0.mlp.experts.down_proj"].any()
 
 
+@pytest.mark.parametrize("experts", ["turnout", "turnout_nvfp4"])
+def test_other_implementations_leave_the_checkpoint_to_transformers(folder, experts, monkeypatch):
+    monkeypatch.setattr(quantizer_mxfp4, "is_accelerate_available", lambda: True)
+    monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda: False)
+    model = load(folder, experts, torch.bfloat16)
+    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, "mxfp4", quantizer_mxfp4.Mxfp4HfQuantizer)
+    stock = load(folder, experts, torch.bfloat16)
+    assert model.config.to_dict() == stock.config.to_dict()
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    gradients = logits_and_gradients(model, torch.randint(97, (2, 7)))
+    assert gradients["model.layers.0.mlp.experts.down_proj"].any()
+
+
 def test_a_missing_scale_or_a_truncated_shard_is_named(tmp_path):
     name = "model.layers.1.mlp.experts.down_proj_scales"
     with pytest.raises(ValueError, match=f"{name} is missing"):
@@ -110,9 +125,7 @@ def test_a_missing_scale_or_a_truncated_shard_is_named(tmp_path):
 
 
 def test_packed_experts_refuse_another_implementation(folder):
-    with pytest.raises(ValueError, match="need experts_implementation='turnout', got 'turnout_nvfp4'"):
-        load(folder, "turnout_nvfp4")
     model = load(folder)
     model.set_experts_implementation("eager")
-    with pytest.raises(ValueError, match="got 'eager'"):
+    with pytest.raises(ValueError, match="need experts_implementation='turnout_packed', got 'eager'"):
         model(torch.randint(97, (1, 3)))

@@ -77,7 +77,7 @@ def pretrained(checkpoint: str, device: torch.device) -> Setup:
     except (OSError, ValueError) as error:
         raise ValueError(f"--model {checkpoint} is not a checkpoint that can be loaded: {error}") from error
     is_packed = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
-    # Packed experts would not learn.
+    # Where it has its Triton kernels, transformers would keep the experts packed, and they would not learn.
     options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_packed else {}
     return Setup(
         name=checkpoint,
