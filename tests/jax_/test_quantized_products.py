@@ -56,11 +56,14 @@ def test_quantized_rows(device):
         tj.grouped_gemm(x, w, SIZES), tj.grouped_gemm(x.dequantize(), w.dequantize(), SIZES), roundings=2
     )
 
+    grad = normal(60, 96)
+
     def results(x):
         def product(w, bias):
             return tj.grouped_gemm(x, w, SIZES, bias=bias, transpose_w=True)
 
-        return run(product, W, BIAS), jax.jvp(product, (W, BIAS), (W, -BIAS))
+        y, change = jax.jvp(product, (W, BIAS), (W, -BIAS))
+        return run(product, W, BIAS), y, change, jax.linear_transpose(product, W, BIAS)(grad)
 
     assert_close(results(x), results(x.dequantize()), roundings=2)
 

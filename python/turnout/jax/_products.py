@@ -51,16 +51,34 @@ class Groups:
 def _read(call: Call, values: Sequence[Any]) -> tuple[Groups, dict[str, Any]]:
     fields = dict(zip(call.operands, values, strict=True))
     groups = {name: value for name, value in fields.items() if name.startswith("group_")}
-    return Groups(groups, dict(call.options), bool(call.transposed)), fields
+    options = {name: value for name, value in call.options if not name.startswith("quantized_x_")}
+    return Groups(groups, options, bool(call.transposed)), fields
 
 
-def _derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, list[Array]]:
-    """Each call is linear in each factor, apart from the bias."""
-    if call.is_quantized:
+def plain_rows(operands: Arrays, options: dict[str, Any], dtype: DTypeLike) -> Array:
+    """A call's x, for its weight's gradient. A quantized one is decoded to `dtype`."""
+    if "x" in operands:
+        return operands["x"]
+    buffers, described = (
+        {name.replace("_x_", "_"): value for name, value in fields.items() if name.startswith("quantized_x_")}
+        for fields in (operands, options)
+    )
+    out = spec((described["quantized_rows"], described["quantized_cols"]), dtype)
+    return run("dequantize", buffers, {"out": out}, described)["out"]
+
+
+def _check_linear(call: Call) -> None:
+    """A quantized x is only a constant."""
+    if any(name.startswith(("recipe", "quantized_w_")) for name, _ in call.options):
         raise NotImplementedError(
             "grouped_gemm: with a recipe or a quantized weight there is a first derivative in reverse mode, "
             "and no other"
         )
+
+
+def _derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, list[Array]]:
+    """Each call is linear in each factor, apart from the bias."""
+    _check_linear(call)
     groups, fields = _read(call, primals)
     results = primitive(call.operation).bind(*primals, call=call)
     factors = {name: value for name, value in fields.items() if name != "bias"}
@@ -72,7 +90,11 @@ def _derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call
             terms.append(groups.spread(tangent, results[0].shape[0], results[0].dtype))
         else:
             term = run(
-                call.operation, factors | {name: tangent}, dict(call.results), groups.options, call.transposed
+                call.operation,
+                factors | {name: tangent},
+                dict(call.results),
+                dict(call.options),
+                call.transposed,
             )
             terms.extend(term.values())
     return results, [functools.reduce(operator.add, terms) if terms else jnp.zeros_like(results[0])]
@@ -100,12 +122,15 @@ _TRANSPOSES = {"grouped_gemm": _transpose_product, "grouped_gemm_weight_grad": _
 
 
 def _transpose(grads: Sequence[Any], *values: Any, call: Call) -> list[Array | None]:
+    _check_linear(call)
     groups, fields = _read(call, values)
+    if ad.is_undefined_primal(fields.get("w")):
+        fields["x"] = plain_rows(fields, dict(call.options), fields["w"].aval.dtype)
     return [
         _TRANSPOSES[call.operation](grads[0], groups, fields, name, value.aval)
         if ad.is_undefined_primal(value) and type(grads[0]) is not ad.Zero
         else None
-        for name, value in fields.items()
+        for name, value in zip(call.operands, values, strict=True)
     ]
 
 

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax import Array
 
-from turnout.jax._library import Arrays, align, differentiable, like, run, spec
+from turnout.jax._library import Arrays, differentiable, like, run
 from turnout.jax._operands import check_seeded
 from turnout.jax._primitive import Spec
-from turnout.jax._products import Groups
+from turnout.jax._products import Groups, plain_rows
 
 
 def _starting_with(fields: dict[str, Any], *prefixes: str) -> dict[str, Any]:
@@ -33,20 +32,6 @@ class QuantizedProduct:
         transposed = [] if self.transpose_w else ["w"]
         return run("grouped_gemm", others, {"out": like(operands["x"])}, options, transposed)["out"]
 
-    def _rows(self, operands: Arrays) -> Array:
-        """x, for the gradient of a plain weight. A quantized one is decoded to that weight's type."""
-        if "x" in operands:
-            return operands["x"]
-        buffers, described = (
-            {
-                name.replace("_x_", "_"): value
-                for name, value in _starting_with(fields, "quantized_x_").items()
-            }
-            for fields in (operands, self.options)
-        )
-        out = spec((described["quantized_rows"], described["quantized_cols"]), operands["w"].dtype)
-        return run("dequantize", buffers, {"out": out}, described)["out"]
-
     def _groups(self, operands: Arrays) -> Groups:
         return Groups(
             _starting_with(operands, "group_"), _starting_with(self.options, "group_"), self.transpose_w
@@ -61,7 +46,8 @@ class QuantizedProduct:
         if "w" in operands:
             w, seed = operands["w"], _starting_with(operands, "seed_")
             by_recipe = Groups(groups.operands | seed, groups.options | {"recipe": recipe}, self.transpose_w)
-            found["grad_w"] = by_recipe.weight_grad(self._rows(operands), grad.astype(w.dtype), w)
+            rows = plain_rows(operands, self.options, w.dtype)
+            found["grad_w"] = by_recipe.weight_grad(rows, grad.astype(w.dtype), w)
         if "bias" in operands:
             found["grad_bias"] = groups.bias_grad(grad, operands["bias"])
         return found
@@ -69,19 +55,5 @@ class QuantizedProduct:
     def __call__(self, operands: Arrays) -> Array:
         if self.options["recipe"] is not None or "w" not in operands:
             return differentiable(operands, self.forward, self.backward)["out"]
-
         # Only x is quantized, so the derivatives, of any order, are those of a plain product.
-        @jax.custom_jvp
-        def product(operands: Arrays) -> Array:
-            return self.forward(operands)["out"]
-
-        def derivative(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Array, Array]:
-            (operands,), (changes,) = primals, tangents
-            groups = self._groups(operands)
-            change = groups.product(self._rows(operands), changes["w"], None, self.out.dtype)
-            if "bias" in changes:
-                change += groups.spread(changes["bias"], len(change), self.out.dtype)
-            return product(operands), change
-
-        product.defjvp(derivative)
-        return product(align(operands))
+        return self.forward(operands)["out"]
