@@ -16,8 +16,8 @@
 #include "cuda/device.h"
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/warp.h"
 #include "dispatch/plan.h"
-#include "dispatch/warp.cuh"
 
 namespace turnout::dispatch::counting {
 

@@ -11,9 +11,9 @@
 #include "cuda/device.h"
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/warp.h"
 #include "dispatch/pieces.cuh"
 #include "dispatch/rows.h"
-#include "dispatch/warp.cuh"
 
 namespace turnout::dispatch {
 namespace {

@@ -2,9 +2,9 @@
 // block, so they share its row of x through L1.
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/warp.h"
 #include "dispatch/pieces.cuh"
 #include "dispatch/rows.h"
-#include "dispatch/warp.cuh"
 
 namespace turnout::dispatch {
 namespace {

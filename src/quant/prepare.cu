@@ -2,6 +2,7 @@
 // block per slot finds that slot's split and clears what no tile will write.
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/warp.h"
 #include "quant/jobs.h"
 
 namespace turnout::quant {
@@ -22,7 +23,7 @@ __device__ int64_t running_sum(int64_t value, int64_t& before) {
   __shared__ int64_t warp_sums[kThreads / 32];
   const int lane = threadIdx.x % 32;
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int64_t lower = __shfl_up_sync(0xFFFFFFFFU, value, distance);
+    const int64_t lower = __shfl_up_sync(kAllLanes, value, distance);
     if (lane >= distance) value += lower;
   }
   __syncthreads();  // the last call's readers are done

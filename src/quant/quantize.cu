@@ -3,14 +3,13 @@
 // kernel that reads the tiles in the same way and only measures them.
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/warp.h"
 #include "quant/encoder.h"
 #include "quant/hadamard.h"
 #include "quant/shared_tile.cuh"
 
 namespace turnout::quant {
 namespace {
-
-constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 // A tile's 8-bit scales, gathered so that they leave as whole words.
 struct alignas(4) StagedScales {

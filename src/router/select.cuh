@@ -57,9 +57,9 @@ __device__ __forceinline__ uint32_t best_groups(const Groups& groups, const floa
   int place = 0;
 #pragma unroll
   for (int other = 0; other < kLanes; ++other) {
-    place += __shfl_sync(kWholeWarp, mine, other, kLanes) >= mine + (other < lane ? 0 : 1) ? 1 : 0;
+    place += __shfl_sync(kAllLanes, mine, other, kLanes) >= mine + (other < lane ? 0 : 1) ? 1 : 0;
   }
-  return __ballot_sync(kWholeWarp, place < groups.kept) >> (threadIdx.x % kWarpSize - lane);
+  return __ballot_sync(kAllLanes, place < groups.kept) >> (threadIdx.x % kWarpSize - lane);
 }
 
 // The bits of a lane's values that are experts.
@@ -84,7 +84,7 @@ __device__ __forceinline__ uint32_t values_in_groups(const Groups& groups, uint3
 
 // One step of a bitonic network across lanes.
 __device__ __forceinline__ float exchange(float mine, int distance, bool keep_larger) {
-  const float other = __shfl_xor_sync(kWholeWarp, mine, distance);
+  const float other = __shfl_xor_sync(kAllLanes, mine, distance);
   return keep_larger ? fmaxf(mine, other) : fminf(mine, other);
 }
 
@@ -106,7 +106,7 @@ __device__ __forceinline__ float kth_largest(TopTwo offers, int k) {
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2)
     top = exchange(top, distance, (lane & distance) == 0);
-  return __shfl_sync(kWholeWarp, top, k - 1, kLanes);
+  return __shfl_sync(kAllLanes, top, k - 1, kLanes);
 }
 
 // Steps 1 and 2. Bit 4q + i of `allowed` and of the result stands for keys.quads[q][i].
@@ -146,7 +146,7 @@ __device__ __forceinline__ void list_candidates(Desk<Tile>& desk, uint32_t found
     found ^= 1U << bit;
     *(entry -= 2) = bit + kWarpSize * Tile::lane();
   }
-  const int count = __shfl_sync(kWholeWarp, end, Tile::kLanes - 1, Tile::kLanes);
+  const int count = __shfl_sync(kAllLanes, end, Tile::kLanes - 1, Tile::kLanes);
   __syncwarp();
 #pragma unroll 1
   for (int first = 0; first < most; first += 2 * Tile::kLanes) {
@@ -206,10 +206,10 @@ __device__ __forceinline__ void choose_among(Desk<Tile>& desk, uint32_t found, c
   int end = __popc(found);
 #pragma unroll
   for (int distance = 1; distance < Tile::kLanes; distance *= 2) {
-    const int before = __shfl_up_sync(kWholeWarp, end, distance, Tile::kLanes);
+    const int before = __shfl_up_sync(kAllLanes, end, distance, Tile::kLanes);
     if (team.lane >= distance) end += before;
   }
-  const int most = __reduce_max_sync(kWholeWarp, end);
+  const int most = __reduce_max_sync(kAllLanes, end);
   if (most <= Desk<Tile>::kMaxCandidates) [[likely]] {
     list_candidates(desk, found, end, most);
     place_candidates(desk, most, route.k);

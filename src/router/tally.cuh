@@ -27,7 +27,7 @@ struct Post {
   __device__ explicit Post(const Shares& shares)
       : sequence(blockIdx.x / shares.blocks_per_sequence),
         part(blockIdx.x % shares.blocks_per_sequence),
-        warp(__shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0)),
+        warp(__shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0)),
         workers(blockDim.x / kWarpSize) {}
 };
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cuda/warp.h"
 #include "router/scores.h"
 
 // Before a loop of few turns, which the device compiler would otherwise unroll into hundreds of instructions.
@@ -15,8 +16,6 @@
 #endif
 
 namespace turnout::router {
-
-inline constexpr int kWarpSize = 32;
 
 struct Solo {
   static constexpr int lane = 0;   // NOLINT(readability-identifier-naming): a variable in other teams
@@ -35,8 +34,6 @@ struct Solo {
 
 #ifdef __CUDACC__
 
-inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
-
 struct Lanes {
   static constexpr int kMinWidth = 8;
   int width;  // 8, 16 or 32
@@ -48,10 +45,10 @@ struct Lanes {
   __device__ __forceinline__ T reduce(T value, Combine combine) const {
 #pragma unroll
     for (int step = 1; step < kMinWidth; step *= 2)
-      value = combine(value, __shfl_xor_sync(kWholeWarp, value, step));
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
     if (width == kMinWidth) return value;
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, 8));
-    return width == 16 ? value : combine(value, __shfl_xor_sync(kWholeWarp, value, 16));
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, 8));
+    return width == 16 ? value : combine(value, __shfl_xor_sync(kAllLanes, value, 16));
   }
   template <typename T>
   __device__ __forceinline__ T sum(T value) const {

@@ -5,19 +5,10 @@ import torch
 
 from turnout.torch import Quantized, experts, grouped_gemm, quantize
 
-FORMATS = {
-    "mxfp8": ("mxfp8", {}),
-    "mxfp8 swizzled": ("mxfp8", {"swizzle": True}),
-    "mxfp8_e5m2": ("mxfp8_e5m2", {}),
-    "mxfp4": ("mxfp4", {}),
-    "mxfp4 swizzled": ("mxfp4", {"swizzle": True}),
-    "nvfp4": ("nvfp4", {}),
-    "nvfp4 swizzled": ("nvfp4", {"swizzle": True}),
-    "fp8": ("fp8", {}),
-    "fp8_e5m2": ("fp8_e5m2", {}),
-    "fp8 1x128": ("fp8", {"block": (1, 128)}),
-    "fp8 128x128": ("fp8", {"block": (128, 128)}),
-}
+from .quantized_reference import FORMATS as COMMON_FORMATS
+from .quantized_reference import relative_error
+
+FORMATS = COMMON_FORMATS | {"mxfp4 swizzled": {"format": "mxfp4", "swizzle": True}}
 SIZES = [1, 8, 0, 9, 16, 17, 32, 33, 70]
 TALL_SIZES = [1, 16, 0, 17, 40, 41, 64, 65, 150]
 
@@ -29,18 +20,13 @@ def weight(name, groups, fan_in, fan_out, device):
     w = torch.randn(groups, fan_out, fan_in, device=device) * fan_in**-0.5
     for shape in ((groups, 1, 1), (1, fan_out, 1), (1, 1, fan_in)):
         w *= 2 ** (3 * torch.rand(shape, device=device) - 2)
-    kind, options = FORMATS[name]
-    return quantize(w.bfloat16(), kind, batch_dim=0, **options).mT
+    return quantize(w.bfloat16(), batch_dim=0, **FORMATS[name]).mT
 
 
 def product(x, w, sizes, bias):
     parts = x[: sum(sizes)].double().split(sizes)
     w = w.dequantize(torch.float32).double()
     return torch.cat([rows @ w[g] + bias[g].double() for g, rows in enumerate(parts)])
-
-
-def relative_error(got, want):
-    return ((got.double() - want).norm() / want.norm()).item()
 
 
 @pytest.mark.parametrize(("fan_in", "fan_out"), [(1024, 256), (672, 200), (32, 1), (304, 130), (77, 19)])

@@ -6,6 +6,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/warp.h"
 #include "gemm/hopper/params.h"
 
 namespace turnout::gemm::hopper {
@@ -13,7 +14,6 @@ namespace turnout::gemm::hopper {
 using cuda::kBoxBytes;
 using cuda::kBoxSide;
 
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kGatherWarps = 2;  // they gather the rows of A, or the scales
 inline constexpr int kConsumerWarps = kTileM / kWarpRows;
 inline constexpr int kBoxesOfA = kTileM / kBoxSide;
@@ -48,8 +48,6 @@ __device__ __forceinline__ SharedMemory& shared_memory() {
   extern __shared__ __align__(1024) char dynamic_shared[];
   return *reinterpret_cast<SharedMemory*>(dynamic_shared);
 }
-
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
 // For a value that all lanes share. Once the compiler knows, it keeps what follows from it in uniform
 // registers.

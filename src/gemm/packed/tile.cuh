@@ -3,6 +3,7 @@
 // ups.
 #pragma once
 
+#include "cuda/warp.h"
 #include "gemm/operands.h"
 #include "gemm/packed/backend.h"
 
@@ -12,7 +13,6 @@ inline constexpr int kThreads = 128;
 inline constexpr int kSlots = 128;
 inline constexpr int kHalfSlots = kSlots / 2;
 inline constexpr int kMaxTileRows = 64;
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 struct Params {
   RowProduct product;

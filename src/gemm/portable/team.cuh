@@ -6,11 +6,11 @@
 
 #include "cuda/device.h"
 #include "cuda/launch.h"
+#include "cuda/warp.h"
 
 namespace turnout::gemm::portable {
 
 inline constexpr int kTeams = 2;
-inline constexpr int kWarpSize = 32;
 
 template <int kThreadCount, typename Shared>
 struct Team {
