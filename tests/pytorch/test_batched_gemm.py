@@ -260,9 +260,8 @@ def test_second_derivatives(device):
     ):
         assert_close(ours, exact, roundings=2)
     out = batched_gemm(*tensors[:2], recipe="mxfp8")
-    (grad_x,) = torch.autograd.grad(out.square().sum(), tensors[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad_x.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), tensors[0], create_graph=True)
 
 
 @pytest.mark.parametrize("recipe", [None, "mxfp8"])

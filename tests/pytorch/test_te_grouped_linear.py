@@ -112,6 +112,12 @@ def test_checkpointing_recomputes_under_the_same_recipe(device, reentrant):
     assert_same(recomputed, gradients(lambda function, x: function(x)))
 
 
+def test_a_second_derivative_is_refused():
+    x = torch.randn(ROWS, K).bfloat16().requires_grad_()
+    with pytest.raises(RuntimeError, match="GroupedLinear: there is no second derivative"):
+        torch.autograd.grad(make()(x, SPLITS).sum(), x, create_graph=True)
+
+
 def attach_main_grads(layer, arrangement):
     weights = of_kind(layer, "weight")
     whole = torch.ones(len(weights), *weights[0].shape, device=weights[0].device)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from turnout._batched import (
     CODING_OF_SCHEME,
@@ -21,6 +20,7 @@ from turnout._batched import (
     switches,
 )
 from turnout.torch._operator import Library, Operator
+from turnout.torch._training import refuse_create_graph
 from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
 
@@ -265,8 +265,8 @@ def _setup_quantized(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, x_scale, w, w_scale)
 
 
-@once_differentiable
 def _backward_quantized(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_create_graph("batched_gemm with a recipe or a quantized operand")
     x, x_scale, w, w_scale = ctx.saved_tensors
     grad_x = grad_w = None
     operand: Tensor | Quantized

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from turnout.torch._operands import put_quantized
 from turnout.torch._operator import Library, Operator
+from turnout.torch._training import refuse_create_graph
 
 # The layer's fields in turnout_experts_args, in the order in which the operators take them.
 _TENSORS = ("x", "ids", "weights", "w_up", "w_gate", "w_down", "b_up", "b_down", "expert_offset_tensor")
@@ -189,8 +190,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> 
 def _backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
         return (None,) * len(ctx.needs_input_grad)
-    if torch.is_grad_enabled():
-        raise RuntimeError("experts: there is no second derivative, so create_graph must be False, got True")
+    refuse_create_graph("experts")
     preactivation, *tensors = ctx.saved_tensors
     # Unless the graph is retained, the pre-activations can then go before the up half allocates anything.
     ctx.maybe_clear_saved_tensors()

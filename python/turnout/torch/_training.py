@@ -43,6 +43,14 @@ def draw_as_linear(values: Tensor, in_features: int) -> Tensor:
     return torch.nn.init.uniform_(values, -bound, bound)
 
 
+def refuse_create_graph(operation: str) -> None:
+    """For a backward pass that autograd cannot see into, and whose terms it would take for constants."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{operation}: there is no second derivative, so create_graph must be False, got True"
+        )
+
+
 def check_main_grad(operation: str, name: str, main_grad: Tensor | None, weight: Tensor | Quantized) -> None:
     """Refuse a bad buffer in the forward pass, where the traceback still shows who gave it."""
     if main_grad is None:

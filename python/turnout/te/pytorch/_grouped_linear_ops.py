@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from turnout import _C
 from turnout.te.pytorch._stacking import joined_view, stacked
 from turnout.torch import Quantized
+from turnout.torch._training import refuse_create_graph
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class GroupedLinearFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph("GroupedLinear")
         call, biases = ctx.call, ctx.biases
         x, plain, sizes, *_ = ctx.saved_tensors
         w = ctx.quantized if plain is None else plain
