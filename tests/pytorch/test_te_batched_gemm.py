@@ -4,6 +4,7 @@ import torch
 from tests.pytorch.checks import assert_close
 from tests.pytorch.test_batched_gemm import matrices, reference
 from tests.pytorch.test_batched_linear import attach_main_grad, data_for
+from tests.pytorch.test_te_grouped_linear import each_write
 from turnout.te import pytorch as te
 from turnout.te.common.recipe import MXFP8BlockScaling, NVFP4BlockScaling
 
@@ -45,6 +46,18 @@ def test_a_weight_in_mxfp8_alone(device, into_main_grad):
         assert (layer.weight.grad is None) == into_main_grad
         master += torch.randn_like(master)
         layer.weight.quantize_(master)
+
+
+@each_write
+def test_requantizing_between_the_passes_is_noticed(write):
+    with te.quantized_model_init():
+        layer = layer_on("cpu")
+    x, grad = data_for("cpu")
+    out = layer(x.requires_grad_())
+    with torch.no_grad():
+        write(layer.weight, torch.ones(32, 64))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward(grad)
 
 
 def test_checkpoints_hold_plain_values(device):

@@ -112,6 +112,41 @@ def test_checkpointing_recomputes_under_the_same_recipe(device, reentrant):
     assert_same(recomputed, gradients(lambda function, x: function(x)))
 
 
+@pytest.mark.parametrize("change", ["reset", "load", "convert"])
+def test_new_weights_replace_the_kept_ones(change):
+    layer, x = make(bias=False), torch.randn(ROWS, K).bfloat16()
+    with te.autocast(), torch.no_grad():
+        old = layer(x, SPLITS, True)
+        if change == "reset":
+            layer.reset_parameters()
+        elif change == "load":
+            torch.nn.Sequential(layer).load_state_dict({"0.weight": -joined(layer, "weight")}, strict=False)
+        else:
+            layer.to(torch.float8_e5m2).bfloat16()
+        new = layer(x, SPLITS, False)
+        assert torch.equal(new, layer(x, SPLITS))
+        assert not torch.equal(new, old)
+
+
+each_write = pytest.mark.parametrize(
+    "write",
+    [lambda w, new: w.quantize_(new), lambda w, new: w.copy_(new), lambda w, new: w.data.copy_(new)],
+    ids=["quantize_", "copy_", "data.copy_"],
+)
+
+
+@each_form
+@each_write
+def test_requantizing_between_the_passes_is_noticed(single, write):
+    with te.quantized_model_init():
+        layer = make(single=single)
+    y = layer(torch.randn(ROWS, K).bfloat16().requires_grad_(), SPLITS)
+    with torch.no_grad():
+        write(of_kind(layer, "weight")[-1], torch.ones(N, K))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_a_second_derivative_is_refused():
     x = torch.randn(ROWS, K).bfloat16().requires_grad_()
     with pytest.raises(RuntimeError, match="GroupedLinear: there is no second derivative"):

@@ -125,10 +125,11 @@ class GroupedLinearFunction(torch.autograd.Function):
             x=x, group_sizes=call.sizes, bias=bias, out=out, recipe=call.recipe, **_weight_fields(w, True)
         )
         ctx.call, ctx.biases, ctx.quantized = call, biases, w if isinstance(w, Quantized) else None
-        # The parameters are saved so that autograd notices a change to them.
+        # The parameters and their codes are saved so that autograd notices a change to them.
+        codes = [vars(weight).get("row_data") for weight in weights]
         needs_x = any(weight.requires_grad for weight in weights)
         ctx.save_for_backward(
-            x if needs_x else None, w if isinstance(w, Tensor) else None, call.sizes, *weights
+            x if needs_x else None, w if isinstance(w, Tensor) else None, call.sizes, *weights, *codes
         )
         return out
 

@@ -71,6 +71,8 @@ class QuantizedWeight(Tensor):
         fresh = quantize_weight(values if self.ndim == 3 else values[None], self.recipe)
         for name, buffer in fresh._buffers.items():
             getattr(self, name).copy_(buffer if self.ndim == 3 else buffer[0])
+        # Within `__torch_dispatch__`, PyTorch does not count the writes.
+        torch.autograd.graph.increment_version([self, *(getattr(self, name) for name in self._names)])
         return self
 
     @property

@@ -157,6 +157,7 @@ class GroupedLinear(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the weights anew and zero the biases, in place. On the meta device, call `to_empty` first."""
+        self._cached = None
         for weight in self._tensors("weight"):
             values = torch.empty_like(weight)
             self._draw(values if weight.ndim == 3 else values[None])
