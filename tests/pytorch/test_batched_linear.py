@@ -45,7 +45,7 @@ def test_layer(device, batch_dim, recipe, use_main_grad):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_quantized_weight_trains_through_its_master_copy(device, compiled):
     layer = layer_on(device, bias=False, recipe="mxfp8", quantized_weight=True)
-    assert not list(layer.parameters())
+    assert not any(parameter.numel() for parameter in layer.parameters())
     assert {buffer.dtype for buffer in layer.buffers()} == {torch.uint8}
     addresses = [buffer.data_ptr() for buffer in layer.buffers()]
     call = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
@@ -80,6 +80,17 @@ def test_a_quantized_weight_needs_main_grad_unless_frozen(device):
     assert torch.equal(out, want)
     out.backward(grad)
     assert_close(matrices(x.grad, -2), matrices(grad, -2) @ layer.weight.dequantize().double(), dtype=x.dtype)
+
+
+def test_a_parent_freezes_and_thaws_a_quantized_weight(device):
+    model = nn.Sequential(layer_on("cpu", quantized_weight=True)).requires_grad_(False).to(device)
+    model.load_state_dict(model.state_dict(), assign=True)
+    main_grad = attach_main_grad(model[0])
+    x, grad = data_for(device)
+    model(x.requires_grad_()).backward(grad)
+    assert not main_grad.any()
+    model.requires_grad_(True)(x).backward(grad)
+    assert_close(main_grad, matrices(grad, -2).mT @ matrices(x, -2))
 
 
 def test_requantizing_between_the_passes_is_noticed(device):

@@ -75,6 +75,7 @@ def _quantized_product(
 
 
 def _new_anchor(x: Tensor | Quantized, bias: Tensor | None) -> Tensor | None:
+    """What autograd takes for a quantized weight, so that its backward pass runs if nothing else needs it."""
     if _needs_grad(x) or _needs_grad(bias) or not torch.is_grad_enabled():
         return None
     if torch.compiler.is_compiling():
@@ -82,13 +83,7 @@ def _new_anchor(x: Tensor | Quantized, bias: Tensor | None) -> Tensor | None:
             "batched_gemm: under torch.compile, main_grad of a quantized w needs an x or a bias that "
             "requires a gradient, got neither; BatchedLinear has no such rule"
         )
-    return new_anchor(x.device)
-
-
-def new_anchor(device: torch.device) -> Tensor:
-    """What autograd takes for a quantized weight, so that its backward pass runs if nothing else needs it."""
-    with torch.inference_mode(False):
-        return torch.empty((0, 0, 0), device=device, requires_grad=True)
+    return torch.empty((0, 0, 0), device=x.device, requires_grad=True)
 
 
 def anchored_batched_gemm(

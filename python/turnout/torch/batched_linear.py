@@ -11,7 +11,7 @@ from turnout._quantized_state import HEADER
 from turnout.torch._arguments import check_tensor
 from turnout.torch._recipes import quantize_weight
 from turnout.torch._training import draw_as_linear, main_grad_of, weight_shape
-from turnout.torch.batched import anchored_batched_gemm, new_anchor
+from turnout.torch.batched import anchored_batched_gemm
 from turnout.torch.quantized import Quantized
 
 
@@ -26,9 +26,9 @@ def _take_saved(state: dict[str, Any], prefix: str) -> Quantized:
 class MXFP8Weight(nn.Module):
     """A weight [G, out, in] that lives in MXFP8 alone, as a row-wise and a column-wise copy.
 
-    It is no parameter. Its gradient is added to `main_grad`, a float32 buffer of its shape that the caller
-    attaches, unless `requires_grad` is false. An optimizer steps a master copy, and `requantize` takes that.
-    Its state is that of `Quantized.state_dict`.
+    Its gradient is added to `main_grad`, a float32 buffer of its shape that the caller attaches, unless
+    `requires_grad` is false. An optimizer steps a master copy, and `requantize` takes that. Its state is that
+    of `Quantized.state_dict`. Its one parameter is empty and is not saved: freezing that freezes the weight.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -38,8 +38,15 @@ class MXFP8Weight(nn.Module):
         for name, buffer in made._buffers.items():
             self.register_buffer(name, buffer)
         self.main_grad: Tensor | None = None
-        self.requires_grad = True
-        self._anchor = new_anchor(values.device)
+        self._anchor = nn.Parameter(values.new_empty((0, 0, 0)))
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._anchor.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self._anchor.requires_grad = requires_grad
 
     @property
     def quantized(self) -> Quantized:
@@ -66,10 +73,6 @@ class MXFP8Weight(nn.Module):
         for name, buffer in quantize_weight(master.to(self.device), "mxfp8")._buffers.items():
             self.get_buffer(name).copy_(buffer)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self.requires_grad = requires_grad
-        return self
-
     def extra_repr(self) -> str:
         return f"'mxfp8', shape={list(self.shape)}"
 
@@ -77,12 +80,12 @@ class MXFP8Weight(nn.Module):
         """Follows `to`, as a parameter and its gradient would."""
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
         super()._apply(fn, recurse)
-        self._anchor = new_anchor(self.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + HEADER] = self.quantized.state_dict()[HEADER]
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}_anchor"]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *results: Any) -> None:
         if any(name.startswith(prefix) for name in state):
@@ -90,8 +93,10 @@ class MXFP8Weight(nn.Module):
             if saved._layout != self._layout or saved.transposed or set(saved._buffers) != set(self._buffers):
                 raise ValueError(f"{prefix}{HEADER} must be that of {self.quantized!r}, got {saved!r}")
             state.update({prefix + name: buffer for name, buffer in saved._buffers.items()})
+        # With `assign=True`, it goes to the device of the codes.
+        codes = state.get(f"{prefix}row_data", self._anchor)
+        state[f"{prefix}_anchor"] = torch.empty_like(self._anchor, device=codes.device)
         super()._load_from_state_dict(state, prefix, metadata, *results)
-        self._anchor = new_anchor(self.device)
 
 
 class BatchedLinear(nn.Module):
@@ -158,10 +163,6 @@ class BatchedLinear(nn.Module):
             anchor = weight._anchor if isinstance(weight, MXFP8Weight) else None
         w = weight.quantized if isinstance(weight, MXFP8Weight) else weight
         return anchored_batched_gemm(x, w.mT, self.batch_dim, self.bias, None, self.recipe, main_grad, anchor)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self.weight.requires_grad_(requires_grad)
-        return super().requires_grad_(requires_grad)
 
     def extra_repr(self) -> str:
         return (
