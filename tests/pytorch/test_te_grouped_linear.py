@@ -128,6 +128,22 @@ def test_new_weights_replace_the_kept_ones(change):
         assert not torch.equal(new, old)
 
 
+@each_recipe
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("quantized", [False, True], ids=["kept", "quantized"])
+def test_a_weight_that_is_not_finite_reaches_its_groups_results(device, recipe, value, quantized):
+    with te.quantized_model_init(quantized, recipe):
+        layer = make(device)
+    values = torch.randn(N, K)
+    values[3, 5] = value
+    for weight in (layer.weight1, layer.weight2):
+        weight.data.copy_(values)
+    with te.autocast(recipe=recipe):
+        results = step(lambda x: layer(x, SPLITS, True), device)
+    for result in results:
+        assert result.isfinite().all(1).tolist() == [True] * 19 + [False] * 45 + [True] * 6
+
+
 each_write = pytest.mark.parametrize(
     "write",
     [lambda w, new: w.quantize_(new), lambda w, new: w.copy_(new), lambda w, new: w.data.copy_(new)],

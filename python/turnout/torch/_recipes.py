@@ -17,8 +17,17 @@ _WEIGHT_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def quantize_weight(values: Tensor, recipe: str) -> Quantized:
-    """[G, out, in] as the recipe quantizes a weight. The input gradient reads the column-wise copy."""
-    return quantize(values, **_WEIGHT_OPTIONS[recipe], columnwise=True, batch_dim=0)
+    """[G, out, in] as the recipe quantizes a weight. The input gradient reads the column-wise copy.
+
+    Codes saturate, so a group that is not finite gets NaN in its float32 scales. MXFP8 needs no help.
+    """
+    quantized = quantize(values, **_WEIGHT_OPTIONS[recipe], columnwise=True, batch_dim=0)
+    scales = [buffer for buffer in quantized._buffers.values() if buffer.dtype == torch.float32]
+    if scales and values.numel():
+        zero_or_nan = 0 * torch.linalg.vector_norm(values.detach(), torch.inf, dim=(1, 2))
+        for scale in scales:
+            scale.view(len(values), -1).add_(zero_or_nan[:, None])
+    return quantized
 
 
 def draw_seed(recipe: str | None, device: torch.device) -> Tensor | None:
