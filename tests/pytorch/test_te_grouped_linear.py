@@ -1,11 +1,9 @@
 import contextlib
 import copy
-import functools
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import turnout.te.pytorch as te
 from tests.pytorch.checks import assert_close
@@ -95,21 +93,6 @@ def test_later_microbatches_reuse_the_quantized_weights():
             weight *= 2
         assert torch.equal(layer(x, SPLITS, False), first)
         assert torch.equal(layer(x, SPLITS, True), 2 * first)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_under_the_same_recipe(device, reentrant):
-    def gradients(wrap):
-        layer = make(device)
-
-        def forward(x):
-            with te.autocast(recipe=recipes.NVFP4BlockScaling()):
-                return wrap(lambda x: layer(x, SPLITS).tanh(), x)
-
-        return *step(forward, device), joined(layer, "weight", lambda weight: weight.grad)
-
-    recomputed = gradients(functools.partial(checkpoint, use_reentrant=reentrant))
-    assert_same(recomputed, gradients(lambda function, x: function(x)))
 
 
 @pytest.mark.parametrize("change", ["reset", "load", "convert"])

@@ -1,6 +1,7 @@
 """Stand-ins for parts of `transformer_engine.pytorch`."""
 
 from turnout.te.pytorch.batched import BatchedGEMM
+from turnout.te.pytorch.distributed import checkpoint
 from turnout.te.pytorch.grouped_linear import GroupedLinear
 from turnout.te.pytorch.quantization import autocast, fp8_autocast, fp8_model_init, quantized_model_init
 from turnout.te.pytorch.quantizers import DType, MXFP8Quantizer, NVFP4Quantizer, Quantizer, split_quantize
@@ -18,6 +19,7 @@ __all__ = [
     "NVFP4Quantizer",
     "Quantizer",
     "autocast",
+    "checkpoint",
     "fp8_autocast",
     "fp8_model_init",
     "fused_compute_score_for_moe_aux_loss",

@@ -75,6 +75,7 @@ class BatchedGEMM(nn.Module):
         """Draw the weight anew, in place."""
         self.weight.copy_(_draw(torch.empty_like(self.weight)))
 
+    @_disable_dynamo
     def forward(self, inp: Tensor) -> Tensor:
         """[..., G, in_features] to [..., G, out_features], or the same with G first."""
         chosen = recipe_for(self)
@@ -84,7 +85,6 @@ class BatchedGEMM(nn.Module):
             return self._with_quantized_weight(inp, self.weight, recipe)
         return batched_gemm(inp, self.weight.mT, batch_dim=self.batch_dim, recipe=recipe)
 
-    @_disable_dynamo
     def _with_quantized_weight(self, inp: Tensor, weight: QuantizedWeight, recipe: Recipe | None) -> Tensor:
         anchor = _StandIn.apply(weight).mT
         main_grad = getattr(weight, "main_grad", None) if anchor.requires_grad else None

@@ -1,8 +1,9 @@
 """The contexts that select the precision of `turnout.te.pytorch`'s modules. Each thread has its own."""
 
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from turnout.te._unsupported import require
 from turnout.te.common.recipe import Recipe, checked
+from turnout.te.pytorch._recomputation import recall, remember
 
 __all__ = ["autocast", "fp8_autocast", "fp8_model_init", "quantized_model_init"]
 
@@ -21,9 +23,22 @@ class ModelInit(NamedTuple):
     preserve_high_precision_init_val: bool
 
 
+_NO_PASS = -1
+
+
+def _backward_pass() -> int:
+    """The number of the one that this thread is running."""
+    return _NO_PASS if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
+class _Choice(NamedTuple):
+    recipe: str | None
+    backward_pass: int
+
+
 class _State(threading.local):
     def __init__(self) -> None:
-        self.recipe: str | None = None
+        self.choice = _Choice(None, _NO_PASS)
         self.model_init: ModelInit | None = None
 
 
@@ -49,7 +64,7 @@ def autocast(
     """Modules that are called inside run both their passes by `recipe`, which is MXFP8 by default."""
     require("autocast", "calibrating", calibrating, False)
     require("autocast", "amax_reduction_group", amax_reduction_group, None)
-    return _setting("recipe", checked("autocast", "recipe", recipe).name if enabled else None)
+    return _using(checked("autocast", "recipe", recipe).name if enabled else None)
 
 
 def fp8_autocast(
@@ -83,14 +98,24 @@ def current_model_init() -> ModelInit | None:
     return _state.model_init
 
 
-def recipe_for(module: nn.Module) -> str | None:
-    """The `recipe=` for this call of a module's `forward`.
+def _using(recipe: str | None) -> AbstractContextManager[None]:
+    return _setting("choice", _Choice(recipe, _backward_pass()))
 
-    Activation checkpointing repeats a call during the backward pass, where the context has ended. The
-    repetition takes the recipe of the module's last call that was not one.
-    """
-    if torch.compiler.is_compiling():
-        return _state.recipe
-    if torch._C._current_graph_task_id() == -1 or _state.recipe is not None:
-        vars(module)["_last_recipe"] = _state.recipe
-    return vars(module).get("_last_recipe")
+
+def captured_autocast() -> Callable[[], AbstractContextManager[None]]:
+    """Enters the present choice again. Within another kind of recomputation there may be none to capture."""
+    return functools.partial(_using, _state.choice.recipe) if _choice_holds() else nullcontext
+
+
+def _choice_holds() -> bool:
+    """A call in a backward pass is a recomputation. A context from before that pass says nothing about it."""
+    return _backward_pass() in (_NO_PASS, _state.choice.backward_pass)
+
+
+def recipe_for(module: nn.Module) -> str | None:
+    """The `recipe=` for this call of a module's `forward`, which must not be compiled."""
+    recipe = _state.choice.recipe
+    if not _choice_holds():
+        recipe = recall(module, recipe)
+    remember(module, recipe)
+    return recipe
