@@ -63,7 +63,7 @@ def plain_rows(operands: Arrays, options: dict[str, Any], dtype: DTypeLike) -> A
         {name.replace("_x_", "_"): value for name, value in fields.items() if name.startswith("quantized_x_")}
         for fields in (operands, options)
     )
-    out = spec((described["quantized_rows"], described["quantized_cols"]), dtype)
+    out = spec((options["quantized_x_rows"], options["quantized_x_cols"]), dtype)
     return run("dequantize", buffers, {"out": out}, described)["out"]
 
 
