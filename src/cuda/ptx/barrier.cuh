@@ -29,14 +29,6 @@ __device__ __forceinline__ void mbarrier_arrive_if(bool condition, uint32_t barr
       : "memory");
 }
 
-// The same for a barrier of this block.
-__device__ __forceinline__ void mbarrier_arrive_locally_if(bool condition, uint32_t barrier) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
-      "r"(uint32_t{condition})
-      : "memory");
-}
-
 // Arrives, and makes the phase also wait for `bytes` of asynchronous writes. The barrier may be another
 // block's.
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {

@@ -144,7 +144,8 @@ class TileRing {
 
   __device__ __forceinline__ Tile wait() const {
     ptx::mbarrier_wait(full_barrier(), lap_);
-    const Tile& tile = shared_memory().tiles[index_];
+    const Tile tile =
+        lane_index() == 0 ? shared_memory().tiles[index_] : Tile{};  // the lane that releases it
     return {uniform(tile.steps), uniform(tile.height),
             uniform(tile.m),     uniform(tile.n),
             uniform(tile.group), uniform(tile.begin),
@@ -152,11 +153,7 @@ class TileRing {
   }
   // Once the tile is done, so that no block holds more than tiles_ahead.
   __device__ __forceinline__ void release() {
-    __syncwarp();  // one lane arrives for all that read the tile
-    // racecheck does not follow an arrival by way of the cluster.
-    const bool alone = params_.tiling.cluster == 1;
-    ptx::mbarrier_arrive_locally_if(lane_index() == 0 && alone, empty_barrier());
-    ptx::mbarrier_arrive_if(lane_index() == 0 && !alone, ptx::mapa(empty_barrier(), 0));
+    ptx::mbarrier_arrive_if(lane_index() == 0, ptx::mapa(empty_barrier(), 0));
     advance();
   }
 
