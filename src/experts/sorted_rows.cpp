@@ -1,5 +1,7 @@
 #include "experts/sorted_rows.h"
 
+#include "experts/few_slots.h"
+
 namespace turnout::experts {
 
 SortedRows::SortedRows(Call& call, const Layer& layer)
@@ -23,6 +25,8 @@ Matrix SortedRows::carve(int64_t width) const {
 
 void SortedRows::sort(const Stage& stage) const {
   if (!stage.runs()) return;
+  if (const FewSlots few{plan_, groups_}; few.fits())
+    return call_.queue().run([&] { sort_on_cpu(few); }, [&] { sort_on_gpu(call_.queue().stream, few); });
   dispatch::run(call_.queue(), plan_);
   gemm::fill_group_table(call_.queue(),
                          Matrix::packed(plan_.group_sizes, DType::kInt32, plan_.num_experts, 1), {}, groups_);
