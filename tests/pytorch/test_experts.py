@@ -313,3 +313,13 @@ def test_captured_step_replays_with_new_routing(gpu):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         experts(**random_layer("cpu", torch.float32, tokens=3, d=8, n=4, experts=2) | change)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 32, 33])
+def test_inference_goes_around_the_operator_with_the_same_bits(device, tokens):
+    layer = random_layer(device, tokens=tokens, d=64, n=32, bias=True)
+    want = differentiate(experts, layer, layer["x"])["out"]
+    torch._C._set_deterministic_algorithms(False)  # Filling new tensors takes another allocator.
+    got = experts(**layer)
+    assert got.is_contiguous()
+    assert torch.equal(got, want)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from turnout.torch._operands import put_quantized
-from turnout.torch._operator import Library, Operator
+from turnout.torch._operator import Library, Operator, direct_allocator, with_its_type
 from turnout.torch._training import refuse_create_graph
 
 # The layer's fields in turnout_experts_args, in the order in which the operators take them.
@@ -112,6 +112,27 @@ def experts(
         **fields,
     )
     return out, preactivation
+
+
+def infer(
+    library: Library,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    batch_invariant: bool,
+    quantization: list[Any],
+) -> Tensor:
+    """`experts` for a `direct_library`. A decoding step has no time for the operator."""
+    layer = dict(zip(_FIELDS, tensors + options, strict=True))
+    if quantization:
+        _add_quantization(layer, *quantization)
+    x = tensors[0]
+    out = layer["out"] = direct_allocator(x)(tuple(x.shape), (x.shape[1], 1), x.dtype)
+    layer["batch_invariant"] = batch_invariant
+    try:
+        library.experts(**layer)
+    except RuntimeError as error:
+        raise with_its_type(error) from None
+    return out
 
 
 # Each half of the backward pass returns these gradients, in this order.

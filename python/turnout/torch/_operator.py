@@ -50,6 +50,12 @@ def _is_traced() -> bool:
     return bool(torch.compiler.is_compiling() or _dispatch_modes() or _in_functorch() or _in_jit_trace())
 
 
+def with_its_type(error: RuntimeError) -> RuntimeError:
+    """The workspace is allocated through DLPack, which keeps an error's text but not its type."""
+    is_oom = type(error) is RuntimeError and "CUDA out of memory" in str(error)
+    return torch.OutOfMemoryError(str(error)) if is_oom else error
+
+
 class Operator(Generic[P, R]):
     """`torch.ops.turnout.<name>`, from a function that allocates outputs and hands them to the library.
 
@@ -110,10 +116,7 @@ class Operator(Generic[P, R]):
         try:
             return self._body(_LIBRARY, *args)
         except RuntimeError as error:
-            # The workspace is allocated through DLPack, which keeps an error's text but not its type.
-            if type(error) is RuntimeError and "CUDA out of memory" in str(error):
-                raise torch.OutOfMemoryError(str(error)) from None
-            raise
+            raise with_its_type(error) from None
 
     def _shapes_only(self, *args: object) -> R:
         """One meta tensor is enough to get here, and outputs on a real device would stay uninitialized."""

@@ -9,7 +9,7 @@ from turnout._options import check_activation_options, check_recipe, check_token
 from turnout.torch import _experts_ops as ops
 from turnout.torch._arguments import check_tensors
 from turnout.torch._operands import Operand, weight_operand
-from turnout.torch._operator import split_scalar
+from turnout.torch._operator import direct_library, split_scalar
 from turnout.torch._recipes import draw_seed
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.quantized import Quantized
@@ -125,31 +125,15 @@ def experts(
     if torch._C._is_any_autocast_enabled():
         operands = [autocast(operand) for operand in operands]
     x, up, w_gate, down, b_up, b_down = operands
-    training = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (weights, *operands)
-    )
     offset, offset_tensor = split_scalar(expert_offset)
-    out, _ = ops.experts(
-        x,
-        ids,
-        weights,
-        up,
-        w_gate,
-        down,
-        b_up,
-        b_down,
-        offset_tensor,
-        offset,
-        activation,
-        alpha,
-        limit,
-        interleaved,
-        weight_inputs,
-        batch_invariant,
-        main_up,
-        main_gate,
-        main_grad_down,
-        training,
-        *quantization,
-    )
+    tensors = (x, ids, weights, up, w_gate, down, b_up, b_down, offset_tensor)
+    options = (offset, activation, alpha, limit, interleaved, weight_inputs)
+    if (library := direct_library(*tensors)) is not None:
+        out = ops.infer(library, tensors, options, batch_invariant, quantization)
+    else:
+        training = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (weights, *operands)
+        )
+        main_grads = (main_up, main_gate, main_grad_down)
+        out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
     return out if len(shape) == 2 else out.view(shape)
