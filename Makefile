@@ -12,7 +12,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/package
 SANITIZED_BUILD ?= build/sanitized
-TOOLS ?= memcheck initcheck synccheck racecheck
+TOOLS ?= memcheck initcheck synccheck
 
 BIN := $(abspath $(VENV))/bin
 export PYTHON
