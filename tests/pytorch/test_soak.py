@@ -1,6 +1,7 @@
 """Many training steps on two streams: no result may drift by a bit, and memory may not grow."""
 
 import contextlib
+import gc
 import random
 import resource
 from pathlib import Path
@@ -34,6 +35,7 @@ def batches(device, tokens):
 
 def memory_in_use(device):
     """The allocator's bytes on the device, and the bytes that the process has resident."""
+    gc.collect()  # What earlier tests left would otherwise go at any time, and could hide a leak.
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     if device.type == "cpu":
         return 0, resident
