@@ -20,6 +20,15 @@ def check_tensors(operation: str, *, optional: bool = False, **arguments: object
             check_tensor(operation, name, value)
 
 
+def check_devices(operation: str, first: str, device: torch.device, **others: Any) -> None:
+    """Those of `others` that are given must lie on `device`, which is that of the argument `first`."""
+    for name, other in others.items():
+        if other is not None and other.device != device:
+            raise ValueError(
+                f"{operation}: {name} must be on the device of {first}, {device}, got {other.device}"
+            )
+
+
 def check_float_type(operation: str, name: str, dtype: object) -> None:
     if dtype not in FLOAT_TYPES:
         raise TypeError(f"{operation}: {name} must be bfloat16, float16 or float32, got {dtype!r}")

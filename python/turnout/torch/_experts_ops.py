@@ -87,29 +87,13 @@ def experts(
 ) -> tuple[Tensor, Tensor]:
     """The result, and the pre-activations if `training`. The `main_grad` buffers are only passed on."""
     out = x.new_empty(x.shape)
-    fields = {"w_up": w_up, "w_gate": w_gate, "w_down": w_down}
-    if recipe is not None or schemes:
-        scales = (up_scale, up_global_scale, gate_scale, gate_global_scale, down_scale, down_global_scale)
-        _add_quantization(fields, recipe, schemes, seed, *scales)
-    width = w_up.shape[-1 if "w_up" in fields else 1] * (1 if w_gate is None else 2) if w_up.dim() else 0
+    tensors = [x, ids, weights, w_up, w_gate, w_down, b_up, b_down, offset_tensor, seed]
+    tensors += [up_scale, up_global_scale, gate_scale, gate_global_scale, down_scale, down_global_scale]
+    layer = _layer(tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs)
+    width = w_up.shape[-1 if "w_up" in layer else 1] * (1 if w_gate is None else 2) if w_up.dim() else 0
     preactivation = x.new_empty((ids.numel() if training else 0, width))
     library.experts(
-        x=x,
-        ids=ids,
-        weights=weights,
-        b_up=b_up,
-        b_down=b_down,
-        expert_offset=offset,
-        expert_offset_tensor=offset_tensor,
-        activation=activation,
-        alpha=alpha,
-        limit=limit,
-        interleaved=interleaved,
-        weight_inputs=weight_inputs,
-        batch_invariant=batch_invariant,
-        preactivation=preactivation if training else None,
-        out=out,
-        **fields,
+        batch_invariant=batch_invariant, preactivation=preactivation if training else None, out=out, **layer
     )
     return out, preactivation
 

@@ -16,6 +16,7 @@ from turnout.torch._operands import (
     stored_width,
 )
 from turnout.torch._operator import Library, Operator
+from turnout.torch._training import refuse_create_graph
 
 
 def _groups(sizes: Tensor, offset: int, offset_tensor: Tensor | None) -> dict[str, object]:
@@ -146,10 +147,8 @@ def _setup_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gemm_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     groups, (w, seed, w_scale, w_global_scale, x, x_scale, x_global_scale, x_offsets) = _restore(ctx)
-    if ctx.recipe is not None and torch.is_grad_enabled():
-        raise RuntimeError(
-            "grouped_gemm: a recipe has no second derivative, so create_graph must be False, got True"
-        )
+    if ctx.recipe is not None:
+        refuse_create_graph("grouped_gemm with a recipe")
     needs_x, needs_w, needs_bias = ctx.needs_input_grad[:3]
     grad_x = grad_w = grad_bias = None
     if needs_x or needs_w:

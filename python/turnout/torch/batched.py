@@ -8,7 +8,7 @@ from torch import Tensor
 from turnout import _batched as rules
 from turnout._batched import Recipe
 from turnout.torch import _batched_ops as ops
-from turnout.torch._arguments import check_tensor, check_tensors
+from turnout.torch._arguments import check_devices, check_tensor, check_tensors
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.gemm import equal_groups_gemm
 from turnout.torch.quantized import Quantized
@@ -36,11 +36,7 @@ def _check(
     rules.check_shapes(x.shape, w.shape, None if bias is None else bias.shape, batch_dim)
     x_type, w_type, bias_type = (_type_name(t.dtype) if isinstance(t, Tensor) else None for t in (x, w, bias))
     rules.check_types(x_type, w_type, recipe, bias=bias_type, out_dtype=_type_name(out_dtype))
-    for name, other in (("w", w), ("bias", bias)):
-        if other is not None and other.device != x.device:
-            raise ValueError(
-                f"batched_gemm: {name} must be on the device of x, {x.device}, got {other.device}"
-            )
+    check_devices("batched_gemm", "x", x.device, w=w, bias=bias)
 
 
 def _needs_grad(operand: Tensor | Quantized | None) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout._options import check_recipe
 from turnout.torch import _gemm_ops as ops
-from turnout.torch._arguments import check_float_type, check_tensors
+from turnout.torch._arguments import check_devices, check_float_type, check_tensors
 from turnout.torch._operands import (
     Operand,
     row_copy,
@@ -125,11 +125,7 @@ def _check_mm_operands(
         raise TypeError(f"grouped_mm: mat_b must have the type of mat_a, {a.dtype}, got {b.dtype}")
     if out_dtype is not None:
         check_float_type("grouped_mm", "out_dtype", out_dtype)
-    for name, other in (("mat_b", b), ("offs", offs), ("bias", bias)):
-        if other is not None and other.device != a.device:
-            raise ValueError(
-                f"grouped_mm: {name} must be on the device of mat_a, {a.device}, got {other.device}"
-            )
+    check_devices("grouped_mm", "mat_a", a.device, mat_b=b, offs=offs, bias=bias)
     if bias is None:
         return
     if b.dim() == 2:
