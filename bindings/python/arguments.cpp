@@ -33,15 +33,21 @@ std::string_view view_of(nb::handle text) {
 }  // namespace
 
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): tensors_ is filled as it is used
-Arguments::Arguments(const Operation& operation, const nb::kwargs& keywords) : operation_(operation) {
+Arguments::Arguments(const Operation& operation, const nb::args& more, const nb::kwargs& keywords)
+    : operation_(operation) {
   std::memcpy(bytes_.data(), &operation.args_bytes, sizeof(size_t));
+  set_all(keywords);
+  for (const nb::handle fields : more) set_all(nb::cast<nb::dict>(fields));
+}
+
+void Arguments::set_all(const nb::dict& keywords) {
   for (const auto [key, value] : keywords) {
-    const auto place = operation.places.find(view_of(key));
-    if (place == operation.places.end()) {
+    const auto place = operation_.places.find(view_of(key));
+    if (place == operation_.places.end()) {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): both views end before a NUL.
-      nb::raise_type_error("turnout_%s has no argument %s", operation.name.data(), view_of(key).data());
+      nb::raise_type_error("turnout_%s has no argument %s", operation_.name.data(), view_of(key).data());
     }
-    if (!value.is_none()) set(operation.fields[place->second], value);
+    if (!value.is_none()) set(operation_.fields[place->second], value);
   }
 }
 
@@ -73,7 +79,7 @@ void Arguments::set(const Field& field, nb::handle value) {
 }
 
 const DLTensor* Arguments::read_tensor(const Field& field, nb::handle value) {
-  DLTensor& tensor = tensors_[tensor_count_++];
+  DLTensor& tensor = tensors_.at(tensor_count_++);
   if (const DLPackExchangeAPI* api = exchange_api_of(value.type())) {
     if (api->dltensor_from_py_object_no_sync(value.ptr(), &tensor) != 0) nb::raise_python_error();
     framework_ = api;

@@ -22,8 +22,8 @@ struct TensorSpec {
 
 class Arguments {
  public:
-  // None leaves a field at zero. The keywords must outlive this object.
-  Arguments(const Operation& operation, const nb::kwargs& keywords);
+  // `more` are dictionaries of further keywords. None leaves a field at zero. All must outlive this object.
+  Arguments(const Operation& operation, const nb::args& more, const nb::kwargs& keywords);
 
   const void* c_struct() const { return bytes_.data(); }
   // The framework that owns the tensors, if any was a real one, and the device of the first.
@@ -31,6 +31,7 @@ class Arguments {
   DLDevice device() const { return tensors_[0].device; }
 
  private:
+  void set_all(const nb::dict& keywords);
   void set(const Field& field, nb::handle value);
   const DLTensor* read_tensor(const Field& field, nb::handle value);
   int64_t read_integer(const Field& field, nb::handle value, int64_t low, int64_t high) const;

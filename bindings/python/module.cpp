@@ -49,8 +49,8 @@ Workspace allocate_workspace(const Arguments& arguments, size_t bytes) {
   return Workspace(tensor);
 }
 
-void call(const Operation& operation, const nb::kwargs& keywords) {
-  const Arguments arguments(operation, keywords);
+void call(const Operation& operation, const nb::args& more, const nb::kwargs& keywords) {
+  const Arguments arguments(operation, more, keywords);
   turnout_context context{sizeof(turnout_context), nullptr, nullptr, query_workspace(operation, arguments),
                           nullptr};
   if (arguments.framework() == nullptr) throw nb::type_error("a TensorSpec has no data to compute with");
@@ -84,9 +84,10 @@ NB_MODULE(_C, module) {
 
   nb::class_<Operation>(module, "Operation")
       .def("__call__", &call)
-      .def("workspace_bytes", [](const Operation& operation, const nb::kwargs& keywords) {
-        return query_workspace(operation, Arguments(operation, keywords));
-      });
+      .def("workspace_bytes",
+           [](const Operation& operation, const nb::args& more, const nb::kwargs& keywords) {
+             return query_workspace(operation, Arguments(operation, more, keywords));
+           });
   for (const Operation& operation : operations()) {
     module.attr(operation.name.data()) = nb::cast(operation, nb::rv_policy::copy);
   }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from turnout.torch._operands import put_quantized
-from turnout.torch._operator import Library, Operator, direct_allocator, with_its_type
+from turnout.torch._operator import Library, Operator
 from turnout.torch._training import refuse_create_graph
 
 # The layer's fields in turnout_experts_args, in the order in which the operators take them.
@@ -18,27 +18,18 @@ _FIELDS = _TENSORS + _OPTIONS
 _WEIGHTS = ("w_up", "w_gate", "w_down")
 
 
-def _add_quantization(
-    layer: dict[str, Any],
-    recipe: str | None,
-    schemes: str,
-    seed: Tensor | None = None,
-    *scales: Tensor | None,
-) -> None:
-    """`scales` holds the scales and the global scale of each weight."""
+def _layer(
+    tensors: list[Tensor | None], recipe: str | None, schemes: str, *options: object
+) -> dict[str, Any]:
+    """After those of `_TENSORS` may come a seed, and the scales and the global scale of each weight."""
+    layer: dict[str, Any] = dict(zip(_FIELDS, (*tensors[: len(_TENSORS)], *options), strict=True))
+    seed, *scales = tensors[len(_TENSORS) :] or [None]
     if recipe is not None:
         layer["recipe"], layer["seed_tensor"] = recipe, seed
     for index, scheme in enumerate(schemes.split(";")):
         if scheme:
             name = _WEIGHTS[index]
             put_quantized(layer, name, (layer[name], scheme, scales[2 * index], scales[2 * index + 1]))
-
-
-def _layer(
-    tensors: list[Tensor | None], recipe: str | None, schemes: str, *options: object
-) -> dict[str, Any]:
-    layer = dict(zip(_FIELDS, (*tensors[: len(_TENSORS)], *options), strict=True))
-    _add_quantization(layer, recipe, schemes, *tensors[len(_TENSORS) :])
     return layer
 
 
@@ -96,27 +87,6 @@ def experts(
         batch_invariant=batch_invariant, preactivation=preactivation if training else None, out=out, **layer
     )
     return out, preactivation
-
-
-def infer(
-    library: Library,
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    batch_invariant: bool,
-    quantization: list[Any],
-) -> Tensor:
-    """`experts` for a `direct_library`. A decoding step has no time for the operator."""
-    layer = dict(zip(_FIELDS, tensors + options, strict=True))
-    if quantization:
-        _add_quantization(layer, *quantization)
-    x = tensors[0]
-    out = layer["out"] = direct_allocator(x)(tuple(x.shape), (x.shape[1], 1), x.dtype)
-    layer["batch_invariant"] = batch_invariant
-    try:
-        library.experts(**layer)
-    except RuntimeError as error:
-        raise with_its_type(error) from None
-    return out
 
 
 # Each half of the backward pass returns these gradients, in this order.

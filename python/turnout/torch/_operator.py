@@ -170,4 +170,4 @@ def direct_allocator(like: Tensor) -> Allocator:
 
 def split_scalar(value: int | Tensor) -> tuple[int, Tensor | None]:
     """An int or a device scalar as the C API's pair of fields, which it adds."""
-    return (0, value) if isinstance(value, Tensor) else (value, None)
+    return (0, value) if type(value) is not int and isinstance(value, Tensor) else (value, None)

@@ -5,29 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import check_activation_options, check_recipe, check_token_shapes
+from turnout._options import check_activation_options, check_recipe
 from turnout.torch import _experts_ops as ops
 from turnout.torch._arguments import check_tensors
+from turnout.torch._experts_inference import flatten_tokens, infer
 from turnout.torch._operands import Operand, weight_operand
-from turnout.torch._operator import direct_library, split_scalar
+from turnout.torch._operator import split_scalar
 from turnout.torch._recipes import draw_seed
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.quantized import Quantized
 
 
 def _gate_and_up(name: str, value: Any) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return None, value
     if len(value) != 2 or not all(isinstance(half, Tensor | Quantized) for half in value):
         raise TypeError(
             f"experts: {name} must be a tensor or a (gate, up) pair of tensors, got {len(value)} items"
         )
     return value[0], value[1]
-
-
-def _flatten_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    check_token_shapes("experts", x.shape, ids.shape, weights.shape)
-    return x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
 
 
 def _unpack_weights(
@@ -101,6 +97,35 @@ def experts(
         [T, d], or the shape of x.
     """
     w_gate, up = _gate_and_up("w_up", w_up)
+    check_activation_options(activation, alpha, limit)
+    offset, offset_tensor = split_scalar(expert_offset)
+    is_plain = recipe is None and main_grad_up is None and main_grad_down is None
+    if is_plain and not (x is None or ids is None or weights is None or up is None or w_down is None):
+        result = infer(
+            {
+                "x": x,
+                "ids": ids,
+                "weights": weights,
+                "w_up": up,
+                "w_gate": w_gate,
+                "w_down": w_down,
+                "b_up": b_up,
+                "b_down": b_down,
+                "expert_offset_tensor": offset_tensor,
+            },
+            {
+                "expert_offset": offset,
+                "activation": activation,
+                "alpha": alpha,
+                "limit": limit,
+                "interleaved": interleaved,
+                "weight_inputs": weight_inputs,
+                "batch_invariant": batch_invariant,
+            },
+        )
+        if result is not None:
+            return result
+
     main_gate, main_up = _gate_and_up("main_grad_up", main_grad_up)
     down: Any = w_down
     quantization: list[Any] = []
@@ -110,7 +135,6 @@ def experts(
         )
     check_tensors("experts", x=x, ids=ids, weights=weights, w_up=up, w_down=down)
     check_tensors("experts", optional=True, b_up=b_up, b_down=b_down)
-    check_activation_options(activation, alpha, limit)
     if main_up is not None:
         if (main_gate is None) != (w_gate is None):
             raise ValueError("experts: main_grad_up must be a pair exactly if w_up is one, got one of each")
@@ -120,20 +144,16 @@ def experts(
 
     shape = x.shape
     if len(shape) != 2:
-        x, ids, weights = _flatten_tokens(x, ids, weights)
+        x, ids, weights = flatten_tokens(x, ids, weights)
     operands: list[Any] = [x, up, w_gate, down, b_up, b_down]
     if torch._C._is_any_autocast_enabled():
         operands = [autocast(operand) for operand in operands]
     x, up, w_gate, down, b_up, b_down = operands
-    offset, offset_tensor = split_scalar(expert_offset)
     tensors = (x, ids, weights, up, w_gate, down, b_up, b_down, offset_tensor)
     options = (offset, activation, alpha, limit, interleaved, weight_inputs)
-    if (library := direct_library(*tensors)) is not None:
-        out = ops.infer(library, tensors, options, batch_invariant, quantization)
-    else:
-        training = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (weights, *operands)
-        )
-        main_grads = (main_up, main_gate, main_grad_down)
-        out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
+    training = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (weights, *operands)
+    )
+    main_grads = (main_up, main_gate, main_grad_down)
+    out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
     return out if len(shape) == 2 else out.view(shape)
