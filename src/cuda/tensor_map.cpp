@@ -64,6 +64,11 @@ bool is_mappable(const MatrixStack& stack) {
          stack.stride * kElementBytes % 16 == 0 && stack.stride * kElementBytes < (int64_t{1} << 40);
 }
 
+bool has_whole_lines(const MatrixStack& stack) {
+  constexpr int kLineBytes = kBoxSide * kElementBytes;
+  return stack.first.rows_aligned(kLineBytes) && stack.stride * kElementBytes % kLineBytes == 0;
+}
+
 TensorMap map_stack(const MatrixStack& stack, int box_rows) {
   return encode<3>(stack.first, box_rows, {stack.first.cols, stack.first.rows, stack.count},
                    {stack.first.row_stride, stack.stride});

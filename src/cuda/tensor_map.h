@@ -20,6 +20,10 @@ struct alignas(64) TensorMap {
 bool is_mappable(const Matrix& matrix);
 bool is_mappable(const MatrixStack& stack);
 
+// Whether each row of a box is one line of L2. If not, a line that L2 evicted first would be fetched again
+// for the next box.
+bool has_whole_lines(const MatrixStack& stack);
+
 // Coordinates are (column, row, index in the stack).
 TensorMap map_stack(const MatrixStack& stack, int box_rows = kBoxSide);
 

@@ -52,6 +52,7 @@ struct FewSlots {
       place += (rows == 0 ? size > 0 && !lower : size > rows - (lower ? 1 : 0)) ? 1 : 0;
     }
     groups.spans[place] = {expert, begin, rows};
+    if (groups.progress != nullptr) groups.progress[expert] = 0;
     if (expert == groups.count - 1) *groups.summary = {0, begin + rows, occupied, 0};
   }
 

@@ -65,22 +65,18 @@ void multiply_up_weight_gradients(const Stage& stage, const Layer& layer, const 
     const int64_t count = min_of(part, d - first);
     const TokenOperand x = sorted.operand(stage, layer.x.matrix().columns(first, count),
                                           buffer.columns(0, count), gather, layer.weight_inputs);
-    if (layer.recipe) {
-      return gemm::multiply(stage, {layer.up_quantization(true).recipe, sorted.groups(), x.rows, grad,
-                                    grads.w_gate.stack(), grads.w_up.stack(), grads.accumulate});
-    }
-    const auto weight_gradient = [&](const Tensor& out, int64_t first_column) {
-      if (!out) return;
-      stage.launch(gemm::GroupProduct{.groups = sorted.groups(),
-                                      .x = x.rows,
-                                      .gather = x.gather,
-                                      .slots = sorted.row_slots(false),
-                                      .y = grad.columns(first_column, out.size(2)),
-                                      .out = out.stack().transposed().columns(first, count).transposed(),
-                                      .accumulate = grads.accumulate});
+    const auto part_of = [&](const Tensor& out) {
+      return out ? out.stack().transposed().columns(first, count).transposed() : MatrixStack{};
     };
-    weight_gradient(grads.w_gate, 0);
-    weight_gradient(grads.w_up, layer.w_gate.tensor ? layer.expert_width() : 0);
+    gemm::multiply(stage, {.recipe = layer.up_quantization(true).recipe,
+                           .groups = sorted.groups(),
+                           .x = x.rows,
+                           .grad = grad,
+                           .gathered = x.gather ? gemm::Gathered::kX : gemm::Gathered::kNeither,
+                           .slots = sorted.row_slots(false),
+                           .out = part_of(grads.w_gate),
+                           .last_out = part_of(grads.w_up),
+                           .accumulate = grads.accumulate});
   }
 }
 
@@ -100,28 +96,25 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
   Stage::perform(call, [&](const Stage& stage) {
     sorted.sort(stage);
     const TokenOperand x = sorted.operand(stage, layer.x.matrix(), results, gather, layer.weight_inputs);
-    gemm::multiply(stage,
-                   {.groups = sorted.groups(),
-                    .x = x.rows,
-                    .gather = x.gather,
-                    .slots = sorted.row_slots(false),
-                    .w = layer.first_up_weight(),
-                    .second_w = layer.second_up_weight(),
-                    .bias = layer.b_up.matrix(),
-                    .out = activations,
-                    .batch_invariant = layer.batch_invariant,
-                    .epilogue = Epilogue::kActivate,
-                    .activation = layer.activation,
-                    .preactivation = preactivation.matrix()},
-                   up);
-    gemm::multiply(stage,
-                   {.groups = sorted.groups(),
-                    .x = activations,
-                    .w = layer.w_down.tensor.stack(),
-                    .bias = layer.b_down.matrix(),
-                    .out = results,
-                    .batch_invariant = layer.batch_invariant},
-                   layer.down_quantization(false));
+    const gemm::RowProductChain products{{.groups = sorted.groups(),
+                                          .x = x.rows,
+                                          .gather = x.gather,
+                                          .slots = sorted.row_slots(false),
+                                          .w = layer.first_up_weight(),
+                                          .second_w = layer.second_up_weight(),
+                                          .bias = layer.b_up.matrix(),
+                                          .out = activations,
+                                          .batch_invariant = layer.batch_invariant,
+                                          .epilogue = Epilogue::kActivate,
+                                          .activation = layer.activation,
+                                          .preactivation = preactivation.matrix()},
+                                         {.groups = sorted.groups(),
+                                          .x = activations,
+                                          .w = layer.w_down.tensor.stack(),
+                                          .bias = layer.b_down.matrix(),
+                                          .out = results,
+                                          .batch_invariant = layer.batch_invariant}};
+    gemm::multiply(stage, products, up, layer.down_quantization(false));
     stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weight_inputs), out.matrix()});
   });
 }
@@ -159,22 +152,15 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
                      down);
     }
     weights_gradient.finish(stage, sorted, grad_out.matrix());
-    if (grads.w_down && layer.recipe) {
-      gemm::multiply(stage, {layer.recipe,
-                             sorted.groups(),
-                             weighted_activations,
-                             grad.rows,
-                             grads.w_down.stack(),
-                             {},
-                             grads.accumulate});
-    } else if (grads.w_down) {
-      stage.launch(gemm::GroupProduct{.groups = sorted.groups(),
-                                      .x = grad.rows,
-                                      .gather = grad.gather,
-                                      .slots = sorted.row_slots(false),
-                                      .y = weighted_activations,
-                                      .out = grads.w_down.stack().transposed(),
-                                      .accumulate = grads.accumulate});
+    if (grads.w_down) {
+      gemm::multiply(stage, {.recipe = layer.recipe,
+                             .groups = sorted.groups(),
+                             .x = weighted_activations,
+                             .grad = grad.rows,
+                             .gathered = grad.gather ? gemm::Gathered::kGrad : gemm::Gathered::kNeither,
+                             .slots = sorted.row_slots(false),
+                             .out = grads.w_down.stack(),
+                             .accumulate = grads.accumulate});
     }
     if (grads.b_down) {
       stage.launch(gemm::GroupSum{sorted.groups(), grad_out.matrix(), true, weighted, grads.b_down.matrix()});

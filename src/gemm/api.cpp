@@ -120,14 +120,13 @@ void grouped_gemm_weight_grad(Call& call, const turnout_grouped_gemm_weight_grad
   const bool accumulate = args.accumulate != 0;
   Stage::perform(call, [&](const Stage& stage) {
     if (stage.runs()) grouping.fill(call);
-    if (grad_w && recipe) {
-      multiply(stage, {recipe, groups, x.matrix(), grad_out.matrix(), grad_w.stack(), {}, accumulate});
-    } else if (grad_w) {
-      stage.launch(GroupProduct{.groups = groups,
-                                .x = x.matrix(),
-                                .y = grad_out.matrix(),
-                                .out = grad_w.stack(),
-                                .accumulate = accumulate});
+    if (grad_w) {
+      multiply(stage, {.recipe = recipe,
+                       .groups = groups,
+                       .x = x.matrix(),
+                       .grad = grad_out.matrix(),
+                       .out = grad_w.stack(),
+                       .accumulate = accumulate});
     }
     if (grad_bias)
       stage.launch(GroupSum{.groups = groups, .y = grad_out.matrix(), .out = grad_bias.matrix()});

@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kThreads)
         place += bounds[other + 1] - bounds[other] > rows - (other < group ? 1 : 0);
       }
       table.spans[place] = {group, bounds[group], rows};
+      if (table.progress != nullptr) table.progress[group] = 0;
     }
     occupied += __syncthreads_count(rows > 0);
   }

@@ -22,6 +22,10 @@ struct GroupSummary {
   int32_t end;
   int32_t occupied;  // groups with at least one row
   uint32_t ticket;   // a persistent kernel's next piece of work; zero between kernels
+
+  // The rows outside the groups, in a buffer of `rows`: their number, and the i-th.
+  TURNOUT_HOST_DEVICE int64_t other_rows(int64_t rows) const { return rows - (end - begin); }
+  TURNOUT_HOST_DEVICE int64_t other_row(int64_t i) const { return i < begin ? i : i + (end - begin); }
 };
 
 // In the memory of the device that runs the products.
@@ -31,10 +35,12 @@ struct GroupTable {
       nullptr;  // by falling size, then by index: long work starts first and empty groups are last
   int32_t count = 0;
   int32_t rows = 0;  // of the whole buffer, covered or not
+  // Optional, by local index: zero until a RowProductChain counts what it has stored, so a table serves one.
+  uint32_t* progress = nullptr;
 
   static GroupTable carve(Call& call, int64_t count, int64_t rows) {
     return {call.scratch<GroupSummary>(1), call.scratch<GroupSpan>(count), static_cast<int32_t>(count),
-            static_cast<int32_t>(rows)};
+            static_cast<int32_t>(rows), call.scratch<uint32_t>(count)};
   }
 };
 

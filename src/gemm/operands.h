@@ -41,13 +41,18 @@ TURNOUT_HOST_DEVICE bool multiplies_pairs(const RowProduct& product) {
   return product.epilogue == Epilogue::kActivate && product.activation.gated;
 }
 
+// The columns of p.
+TURNOUT_HOST_DEVICE int64_t sums_width(const RowProduct& product) {
+  return output_width(product) * (multiplies_pairs(product) ? 2 : 1);
+}
+
 // The factor of each column of a group's p.
 class ColumnFactors {
  public:
   TURNOUT_HOST_DEVICE ColumnFactors(const RowProduct& product, int32_t group)
       : factors_(product.factors.at<float>(group)),
         stride_(product.factors.col_stride),
-        columns_(static_cast<uint32_t>(output_width(product) * (multiplies_pairs(product) ? 2 : 1))),
+        columns_(static_cast<uint32_t>(sums_width(product))),
         run_(ceil_div(columns_, static_cast<uint32_t>(product.factors.cols))) {}
 
   // Columns past the end get the last one's.

@@ -60,6 +60,13 @@ struct RowProduct {
   float* dots = nullptr;      // [rows, ceil(n / kDotColumns)]
 };
 
+// A product that activates, and one over the same groups that multiplies its `out` and stores. The results
+// are those of running them in turn, but a backend may overlap them.
+struct RowProductChain {
+  RowProduct first;
+  RowProduct second;
+};
+
 // One matrix for each group, summed over its rows: out[g] = factors[g] * (x[rows of g]^T y[rows of g]).
 struct GroupProduct {
   GroupTable groups;
@@ -83,6 +90,7 @@ struct GroupSum {
 
 // Any dimension may be zero.
 void run(const Queue& queue, const RowProduct& product);
+void run(const Queue& queue, const RowProductChain& chain);
 void run(const Queue& queue, const GroupProduct& product);
 void run(const Queue& queue, const GroupSum& sum);
 

@@ -117,14 +117,18 @@ class Decoder {
   PartCopy from_;
 };
 
+TURNOUT_HOST_DEVICE float nvfp4_global_scale(const QuantizedTensor& tensor, const Part& part, bool columnwise,
+                                             int line) {
+  constexpr uint32_t kOneInE4M3 = 0x38;
+  return Decoder<Family::kNvFp4>(tensor, part, columnwise).scale_from(kOneInE4M3, line);
+}
+
 // The float32 scale of an element: the one that an exact Decoder leaves out.
 TURNOUT_HOST_DEVICE float float_scale(const QuantizedTensor& tensor, const Part& part, bool columnwise,
                                       int line, int element) {
-  constexpr uint32_t kOneInE4M3 = 0x38;
   if (tensor.format.has_float_scales())
     return Decoder<Family::kFp8>(tensor, part, columnwise).scale(line, element);
-  if (tensor.format.family != Family::kNvFp4) return 1;
-  return Decoder<Family::kNvFp4>(tensor, part, columnwise).scale_from(kOneInE4M3, line);
+  return tensor.format.family == Family::kNvFp4 ? nvfp4_global_scale(tensor, part, columnwise, line) : 1;
 }
 
 // Stores the first `count` values, `stride` apart.

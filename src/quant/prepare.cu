@@ -21,13 +21,9 @@ struct ListedSizes {
 // CUB's scan would quadruple this file's compile time.
 __device__ int64_t running_sum(int64_t value, int64_t& before) {
   __shared__ int64_t warp_sums[kThreads / 32];
-  const int lane = threadIdx.x % 32;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int64_t lower = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane >= distance) value += lower;
-  }
+  value = sum_up_to_lane(value);
   __syncthreads();  // the last call's readers are done
-  if (lane == 31) warp_sums[threadIdx.x / 32] = value;
+  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = value;
   __syncthreads();
   for (uint32_t warp = 0; warp < kThreads / 32; ++warp) {
     if (warp == threadIdx.x / 32) value += before;

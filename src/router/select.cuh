@@ -202,13 +202,7 @@ __device__ __forceinline__ void place_candidates(Desk<Tile>& desk, int most, int
 template <typename Tile>
 __device__ __forceinline__ void choose_among(Desk<Tile>& desk, uint32_t found, const Route& route,
                                              uint32_t kept_groups) {
-  const Lanes team(Tile::kLanes);
-  int end = __popc(found);
-#pragma unroll
-  for (int distance = 1; distance < Tile::kLanes; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, end, distance, Tile::kLanes);
-    if (team.lane >= distance) end += before;
-  }
+  const int end = sum_up_to_lane<Tile::kLanes>(__popc(found));
   const int most = __reduce_max_sync(kAllLanes, end);
   if (most <= Desk<Tile>::kMaxCandidates) [[likely]] {
     list_candidates(desk, found, end, most);
@@ -219,6 +213,7 @@ __device__ __forceinline__ void choose_among(Desk<Tile>& desk, uint32_t found, c
       const bool kept = route.groups.count == 0 || (kept_groups >> route.groups.of(expert) & 1) != 0;
       return kept ? ordered(desk.keys[expert]) : kExcluded;
     };
+    const Lanes team(Tile::kLanes);
     pick_best(team, route.experts(), route.k, key_at, [&](int place, int expert) {
       if (team.lane == 0) desk.chosen[place] = expert;
     });

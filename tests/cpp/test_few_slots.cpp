@@ -14,6 +14,7 @@ struct Sorted {
   std::vector<int32_t> position;
   std::vector<int32_t> sizes;
   std::vector<gemm::GroupSpan> spans;
+  std::vector<uint32_t> progress;
   gemm::GroupSummary summary{};
 
   FewSlots describe(std::vector<int32_t>& ids, int32_t experts) {
@@ -22,9 +23,10 @@ struct Sorted {
     position.resize(slots);
     sizes.resize(experts);
     spans.assign(experts, {-1, -1, -1});
+    progress.assign(experts, 1);
     const Matrix table = Matrix::packed(ids.data(), DType::kInt32, slots, 1);
     return {{table, experts, {2}, order.data(), position.data(), sizes.data()},
-            {&summary, spans.data(), experts, slots}};
+            {&summary, spans.data(), experts, slots, progress.data()}};
   }
 
   auto flattened() const {
@@ -48,6 +50,7 @@ TEST(FewSlots, GivesThePlanAndTheTableOfTheGeneralSort) {
       gemm::fill_group_table({}, Matrix::packed(want.sizes.data(), DType::kInt32, experts, 1), {},
                              general.groups);
       ASSERT_EQ(got.flattened(), want.flattened()) << slots << " slots, " << experts << " experts";
+      ASSERT_EQ(got.progress, std::vector<uint32_t>(experts));
     }
   }
 }

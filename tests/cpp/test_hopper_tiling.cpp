@@ -73,6 +73,16 @@ TEST(HopperTiling, DecodingAndSmallProductsGetNarrowTiles) {
   EXPECT_EQ(choose_tiling({.groups = 2, .rows = 1024, .fixed = 2048, .n = 512}, 132).tile_n, kNarrowTileN);
 }
 
+TEST(HopperTiling, ChainedProductsAreNarrowAndStayWithinTheSmLimit) {
+  for (int sms = 1; sms <= 132; ++sms) {
+    const Tiling each = choose_tiling({.groups = 64, .rows = int64_t{64} * kMostChainedRows, .fixed = 1024, .n = 1024}, sms);
+    ASSERT_EQ(each.tile_n, kNarrowTileN);
+    const Tiling both = chained_tiling(each, each, sms);
+    EXPECT_EQ(both.blocks, sms);
+    EXPECT_EQ(both.stages, each.stages);
+  }
+}
+
 TEST(HopperTiling, BlocksStayWithinTheSmLimit) {
   for (int sms = 1; sms <= 132; ++sms) {
     const Tiling tiling = choose_tiling({.groups = 64, .rows = 100000, .fixed = 1024, .n = 1024}, sms);

@@ -172,7 +172,12 @@ def quantized_operands(device):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
         run("experts-weights", options={"format": format, "gates": "pair" if tokens == 90 else "first"})
-    for format, tokens in itertools.product(FORMATS, [13, 22, 30, 75]):  # The packed kernel's other heights.
+    for format in FORMATS:  # Both products in one launch, with several tiles and steps to a block.
+        with limited(sms=2):
+            check(
+                "experts-weights", device, width=544, inner=288, options={"format": format, "gates": "first"}
+            )
+    for format, tokens in itertools.product(FORMATS, [13, 22, 30, 75]):  # The packed kernels' other heights.
         check(
             "grouped_gemm-weight",
             device,

@@ -68,6 +68,18 @@ def test_extreme_scales(device, kind):
     assert got[3].isnan()
 
 
+@pytest.mark.parametrize("rows", [1, 20, 50])
+def test_large_scales_among_small_ones(device, rows):
+    """MXFP4's scales above 64 take a second product, in those steps of a warp that have one."""
+    codes = torch.randint(256, (2, 200, 400), dtype=torch.uint8)
+    scales = torch.randint(128, 134, (2, 200, 25), dtype=torch.uint8)
+    scales[torch.rand(scales.shape) < 0.01] += 5
+    w = Quantized.from_parts("mxfp4", codes.to(device), scales.to(device), batch_dim=0).mT
+    x, sizes = torch.randn(2 * rows, 800, device=device).bfloat16(), [rows, rows]
+    got = grouped_gemm(x, w, torch.tensor(sizes, device=device), out_dtype=torch.float32)
+    assert relative_error(got, product(x, w, sizes, x.new_zeros(2))) < 2e-6
+
+
 @pytest.mark.parametrize("gates", ["first", "interleaved", "pair", "none"])
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8 128x128"])
 def test_activation_of_each_gate_layout(device, name, gates):

@@ -20,6 +20,10 @@ __device__ __forceinline__ uint32_t mapa(uint32_t address, uint32_t rank) {
   return mapped;
 }
 
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // The barrier may be another block's.
 __device__ __forceinline__ void mbarrier_arrive_if(bool condition, uint32_t barrier) {
   asm volatile(

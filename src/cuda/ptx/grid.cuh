@@ -1,5 +1,7 @@
-// Ordering between the kernels of a stream.
+// Ordering between the kernels of a stream, and between the blocks of one.
 #pragma once
+
+#include <cstdint>
 
 namespace turnout::ptx {
 
@@ -10,6 +12,17 @@ __device__ __forceinline__ void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Whoever reads the sum with load_acquire() also sees what was written before.
+__device__ __forceinline__ void add_release(uint32_t* counter, uint32_t value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_acquire(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
 }
 
 }  // namespace turnout::ptx

@@ -14,6 +14,14 @@ __device__ __forceinline__ uint4 ld_shared_v4(uint32_t address) {
   return value;
 }
 
+// An unsigned value of up to 32 bits.
+template <typename T>
+__device__ __forceinline__ uint32_t ld_shared(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(value) : "r"(address), "n"(8 * sizeof(T)) : "memory");
+  return value;
+}
+
 __device__ __forceinline__ float ld_shared_f32(uint32_t address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");

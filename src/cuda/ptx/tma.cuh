@@ -29,6 +29,17 @@ __device__ __forceinline__ void tma_load(uint32_t target, const cuda::TensorMap&
       : "memory");
 }
 
+// For data that is read once, which L2 is to evict first.
+__device__ __forceinline__ void tma_load_streaming(uint32_t target, const cuda::TensorMap& map, int3 at,
+                                                   uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(target),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      : "memory");
+}
+
 // To the same address and barrier in each block of the cluster whose bit is set in `blocks`.
 __device__ __forceinline__ void tma_load_multicast(uint32_t target, const cuda::TensorMap& map, int3 at,
                                                    uint32_t barrier, uint16_t blocks) {

@@ -1,4 +1,4 @@
-// Warpgroup matrix products (sm_90a) on operands in shared memory.
+// Warpgroup matrix products (sm_90a).
 #pragma once
 
 #include <cstdint>
@@ -22,18 +22,19 @@ __device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Keeps the compiler from moving uses of accumulators across the asynchronous instructions that write them.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
+// Keeps the compiler from moving uses of registers across the asynchronous instructions that share them.
+template <typename T, int kCount>
+__device__ __forceinline__ void pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : accumulators) cute::warpgroup_fence_operand(value);
+  for (T& value : registers) cute::warpgroup_fence_operand(value);
 }
 
-// An operand in 128-byte swizzled rows, in groups of 8 rows. `box_bytes` lie between 64-element runs of M or
-// N when those are contiguous; with K contiguous it is not used.
-__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t box_bytes) {
-  constexpr uint64_t kHighWord = (uint64_t{1} << 62) | (uint64_t{1024 / 16} << 32);
-  return kHighWord | (box_bytes / 16 << 16 | (address & 0x3FFFF) / 16);
+// An operand in 128-byte swizzled rows, in groups of 8 rows that lie `group_bytes` apart. `box_bytes` lie
+// between 64-element runs of M or N when those are contiguous; with K contiguous it is not used.
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t box_bytes,
+                                                      uint32_t group_bytes = 1024) {
+  const uint64_t high_word = (uint64_t{1} << 62) | (uint64_t{group_bytes / 16} << 32);
+  return high_word | (box_bytes / 16 << 16 | (address & 0x3FFFF) / 16);
 }
 
 template <typename Op, int kCount>
@@ -58,6 +59,23 @@ __device__ __forceinline__ void wgmma(float (&accumulators)[kCount], uint64_t a,
                                        gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>>;
   issue_wgmma<std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Op, Float16Op>>(accumulators, a, b,
                                                                                       accumulate);
+}
+
+// The same for bfloat16 with A in registers, as mma_m16n8k16 has it, and B contiguous along K. The registers
+// are read until the product has been waited for.
+template <int kCount>
+__device__ __forceinline__ void wgmma_from_registers(float (&accumulators)[kCount], const uint32_t (&a)[4],
+                                                     uint64_t b, bool accumulate) {
+  constexpr int kColumns = 2 * kCount;
+  static_assert(kColumns == 16 || kColumns == 32 || kColumns == 64);
+  constexpr gmma::Major kK = gmma::Major::K;
+  using Op = std::conditional_t<kColumns == 16, gmma::MMA_64x16x16_F32BF16BF16_RS<kK, kK>,
+                                std::conditional_t<kColumns == 32, gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>,
+                                                   gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>>>;
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Op::fma(a[0], a[1], a[2], a[3], b, accumulators[kIndex]...,
+            accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kCount>());
 }
 
 // The same for FP8's A[64, 32] B[32, 128], both contiguous along K.

@@ -9,9 +9,6 @@
 namespace turnout::gemm::batched {
 namespace {
 
-// Up to here, streaming the right operand takes less time than packing it.
-constexpr int64_t kMaxStreamedRows = 16;
-
 // Float32 [lines, depth], in the operand's own stride order.
 Matrix floats_of(const Operand& operand, int64_t batch, Range lines, Range depth, cpu::Buffer& buffer) {
   const SortedRows stored{operand.stored[batch]};
@@ -23,7 +20,7 @@ void sum_tile(const Product& product, const cpu::Tile& tile, const Matrix& sums)
   thread_local cpu::Buffer left_buffer;
   thread_local cpu::Buffer right_buffer;
   const int64_t batch = tile.span.group;
-  const bool streams = sums.rows <= kMaxStreamedRows && !product.left.transposed;
+  const bool streams = sums.rows <= cpu::kMaxStreamedRows && !product.left.transposed;
   if (streams) cpu::fill_zero(sums);
   for (const Range depth : cpu::split({0, product.depth()}, cpu::kMaxDepth, kDotColumns)) {
     const Matrix left = floats_of(product.left, batch, tile.rows, depth, left_buffer);

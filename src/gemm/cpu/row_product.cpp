@@ -12,8 +12,6 @@
 namespace turnout::gemm::cpu {
 namespace {
 
-// Up to here, streaming a weight takes less time than packing it.
-constexpr int64_t kMaxStreamedRows = 16;
 // Columns of a scaled weight that are decoded at a time, which keeps them in the second-level cache.
 constexpr int64_t kDecodedCols = 128;
 constexpr int64_t kZerosPerRun = int64_t{1} << 16;

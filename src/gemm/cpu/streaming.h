@@ -5,6 +5,9 @@
 
 namespace turnout::gemm::cpu {
 
+// Up to here, streaming a weight takes less time than packing it.
+inline constexpr int64_t kMaxStreamedRows = 16;
+
 // Whether one of a weight's axes is contiguous.
 inline bool can_stream(const Matrix& w) { return w.row_stride == 1 || w.col_stride == 1; }
 

@@ -5,17 +5,13 @@
 #include "cuda/device.h"
 #include "gemm/hopper/layouts.h"
 #include "gemm/hopper/params.h"
+#include "gemm/operands.h"
 
 namespace turnout::gemm::hopper {
 namespace {
 
-// The columns of p.
-int64_t product_width(const RowProduct& product) {
-  return product.w.first.cols * (product.epilogue == Epilogue::kActivate && product.second_w ? 2 : 1);
-}
-
 int32_t factor_run(const RowProduct& product) {
-  return static_cast<int32_t>(product.factors ? ceil_div(product_width(product), product.factors.cols) : 0);
+  return static_cast<int32_t>(product.factors ? ceil_div(sums_width(product), product.factors.cols) : 0);
 }
 
 void set_operand_a(Params& params, const Matrix& x, bool gather) {
@@ -26,25 +22,7 @@ void set_operand_a(Params& params, const Matrix& x, bool gather) {
   }
 }
 
-}  // namespace
-
-bool supports(const RowProduct& product) {
-  const bool k_major = is_k_major(product.w);
-  const auto is_loadable = [&](const MatrixStack& w) { return cuda::is_mappable(as_stored(w, k_major)); };
-  return product.groups.rows > 0 && can_read_rows(product.x) && is_loadable(product.w) &&
-         (!product.second_w || is_loadable(product.second_w)) && product.w.first.rows % kVector == 0 &&
-         product.w.first.cols % kVector == 0 && (!product.out || can_store(product.out, product.x.dtype)) &&
-         is_vectorizable(product.preactivation) && is_vectorizable(product.grad_preactivation) &&
-         factor_run(product) % kVector == 0;
-}
-
-bool supports(const GroupProduct& product) {
-  const MatrixStack out = as_stored(product.out, is_k_major(product.out));
-  return can_read_rows(product.x) && can_read_rows(product.y) && out.count > 0 &&
-         can_store(out.first, product.x.dtype) && out.stride % kVector == 0;
-}
-
-void run(void* stream, const RowProduct& product) {
+Params describe(const RowProduct& product, bool gather) {
   const Activation& activation = product.activation;
   const bool paired_gates =
       product.epilogue == Epilogue::kActivate && activation.gated && !activation.interleaved;
@@ -76,11 +54,52 @@ void run(void* stream, const RowProduct& product) {
                 .grad_preactivation = product.grad_preactivation,
                 .dots = product.dots};
   const bool k_major = is_k_major(w);
-  set_operand_a(params, product.x, product.gather);
+  set_operand_a(params, product.x, gather);
   params.b_maps[0] = cuda::map_stack(as_stored(w, k_major));
+  params.whole_lines = cuda::has_whole_lines(as_stored(w, k_major));
   if (second_w) params.b_maps[1] = cuda::map_stack(as_stored(second_w, k_major));
-  dispatch_half(product.x.dtype,
-                [&]<typename T>() { launch_row_product<T>(stream, params, product.epilogue, k_major); });
+  return params;
+}
+
+}  // namespace
+
+bool supports(const RowProduct& product) {
+  const bool k_major = is_k_major(product.w);
+  const auto is_loadable = [&](const MatrixStack& w) { return cuda::is_mappable(as_stored(w, k_major)); };
+  return product.groups.rows > 0 && can_read_rows(product.x) && is_loadable(product.w) &&
+         (!product.second_w || is_loadable(product.second_w)) && product.w.first.rows % kVector == 0 &&
+         product.w.first.cols % kVector == 0 && (!product.out || can_store(product.out, product.x.dtype)) &&
+         is_vectorizable(product.preactivation) && is_vectorizable(product.grad_preactivation) &&
+         factor_run(product) % kVector == 0;
+}
+
+bool supports(const RowProductChain& chain) {
+  const auto& [first, second] = chain;
+  const GroupTable& groups = first.groups;
+  return groups.rows <= int64_t{kMostChainedRows} * groups.count && groups.progress != nullptr &&
+         first.gather && !second.zero_fill && is_k_major(first.w) == is_k_major(second.w) &&
+         supports(first) && supports(second);
+}
+
+bool supports(const GroupProduct& product) {
+  const MatrixStack out = as_stored(product.out, is_k_major(product.out));
+  return can_read_rows(product.x) && can_read_rows(product.y) && out.count > 0 &&
+         can_store(out.first, product.x.dtype) && out.stride % kVector == 0;
+}
+
+void run(void* stream, const RowProduct& product) {
+  const Params params = describe(product, product.gather);
+  dispatch_half(product.x.dtype, [&]<typename T>() {
+    launch_row_product<T>(stream, params, product.epilogue, is_k_major(product.w));
+  });
+}
+
+void run(void* stream, const RowProductChain& chain) {
+  Params first = describe(chain.first, true);
+  Params second = describe(chain.second, true);
+  first.tiling = second.tiling = chained_tiling(first.tiling, second.tiling, cuda::usable_sms());
+  dispatch_half(chain.first.x.dtype,
+                [&]<typename T>() { launch_chain<T>(stream, first, second, is_k_major(chain.first.w)); });
 }
 
 void run(void* stream, const GroupProduct& product) {

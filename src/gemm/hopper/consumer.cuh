@@ -19,15 +19,14 @@ class Consumer {
  public:
   static constexpr bool kScaled = false;
 
-  __device__ __forceinline__ Consumer(const Params& params, int warp)
-      : params_(params), warp_(warp), columns_(params), stage_(params), stash_(warp), epilogue_{params} {}
+  __device__ __forceinline__ Consumer(const Params& params, int warp, const StageRing& stages)
+      : params_(params), warp_(warp), columns_(params), stage_(stages), stash_(warp), epilogue_{params} {}
 
   __device__ __forceinline__ void run() {
     for (TileRing tiles(params_);; tiles.release()) {
       const Tile tile = tiles.wait();
-      if (tile.height <= warp_ / 4 * kBoxSide) {
-        int credit = kPieces;
-        run_pieces(credit, 1);
+      if (!has_rows(tile)) {
+        run_remaining_pieces();
         if (tile.steps == Tile::kNoMore) return;
         stage_.pass(tile.steps);
       } else if (is_wide(params_, tile.n)) {
@@ -38,9 +37,22 @@ class Consumer {
     }
   }
 
+  // In place of run(), for a caller that needs each tile stored before the next begins.
+  __device__ __forceinline__ void complete_narrow(const Tile& tile) {
+    if (!has_rows(tile)) return stage_.pass(tile.steps);
+    multiply<kNarrowTileN>(tile);
+    run_remaining_pieces();
+  }
+
+  __device__ __forceinline__ const StageRing& stages() const { return stage_; }
+
  private:
   static constexpr int kPiecesPerHalf = TileEpilogue::kPiecesPerHalf;
   static constexpr int kPieces = 2 * kPiecesPerHalf;
+
+  __device__ __forceinline__ bool has_rows(const Tile& tile) const {
+    return tile.height > warp_ / 4 * kBoxSide;
+  }
 
   // One group of wgmmas stays in flight. A stage is released when the group that read it has retired.
   template <int kColumns>
@@ -114,6 +126,11 @@ class Consumer {
       epilogue_.run_piece(strip_, next_piece_ >= kPiecesPerHalf ? 1 : 0, next_piece_ & (kPiecesPerHalf - 1),
                           stash_);
     }
+  }
+
+  __device__ __forceinline__ void run_remaining_pieces() {
+    int credit = kPieces;
+    run_pieces(credit, 1);
   }
 
   const Params& params_;

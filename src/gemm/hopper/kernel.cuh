@@ -30,10 +30,8 @@ template <bool kSumsRows, bool kBKMajor, typename Multiplier>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    if (!params.gathered) ptx::prefetch_tensormap(params.a_map);
-    ptx::prefetch_tensormap(params.b_maps[0]);
-    if (params.split_k || params.paired_gates) ptx::prefetch_tensormap(params.b_maps[1]);
-    initialize_barriers(params);
+    prefetch_maps(params);
+    initialize_barriers(params, true);
   }
   __syncthreads();
   if (params.tiling.cluster > 1) ptx::barrier_cluster_relaxed();
@@ -52,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
     }
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Multiplier(params, warp - kProducerWarps).run();
+    Multiplier(params, warp - kProducerWarps, StageRing(params)).run();
   }
   // A block must outlive its partner's arrivals on its barriers.
   __syncwarp();

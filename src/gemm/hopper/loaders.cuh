@@ -8,6 +8,12 @@
 
 namespace turnout::gemm::hopper {
 
+__device__ __forceinline__ void prefetch_maps(const Params& params) {
+  if (!params.gathered) ptx::prefetch_tensormap(params.a_map);
+  ptx::prefetch_tensormap(params.b_maps[0]);
+  if (params.split_k || params.paired_gates) ptx::prefetch_tensormap(params.b_maps[1]);
+}
+
 // A box from `row` on and cut off at `end`, in a map made by map_ragged_rows.
 __device__ __forceinline__ int4 ragged_box(int end, int row, int column) {
   return {column, cuda::kRaggedExtent - end + row, end, cuda::kRaggedExtent};
@@ -50,7 +56,8 @@ struct BoxDuties {
   }
 };
 
-template <bool kSumsRows, bool kBKMajor>
+// kStreams says that A is gathered, and that no other block is likely to want the same weights.
+template <bool kSumsRows, bool kBKMajor, bool kStreams>
 __device__ __forceinline__ void load_step(const Params& params, const Tile& tile, const BoxDuties& duties,
                                           int step, const StageRing& stage) {
   ptx::mbarrier_arrive_expect_tx(stage.full_barrier(), duties.bytes);
@@ -64,18 +71,23 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
     }
   };
 #pragma unroll
-  for (int box = 0; box < kWideTileN / kBoxSide; ++box) {
+  for (int box = 0; box < (kStreams ? kNarrowTileN : kWideTileN) / kBoxSide; ++box) {
     const bool paired = !kSumsRows && params.paired_gates;
     const int n = paired ? tile.n / 2 + box / 2 * kBoxSide : tile.n + box * kBoxSide;
     if constexpr (kSumsRows) {
       duties.load(stage, kBoxesOfA + box, params.b_maps[0], summed_box(n));
     } else {
       const int3 at = kBKMajor ? int3{k.in_weight, n, tile.group} : int3{n, k.in_weight, tile.group};
-      duties.load(stage, kBoxesOfA + box, params.b_maps[paired ? box % 2 : k.part], at);
+      const cuda::TensorMap& map = params.b_maps[paired ? box % 2 : k.part];
+      if constexpr (kStreams) {
+        ptx::tma_load_streaming(stage.box(kBoxesOfA + box), map, at, stage.full_barrier());
+      } else {
+        duties.load(stage, kBoxesOfA + box, map, at);
+      }
     }
   }
 #pragma unroll
-  for (int box = 0; box < kBoxesOfA; ++box) {
+  for (int box = 0; box < (kStreams ? 0 : kBoxesOfA); ++box) {
     const int m = tile.m + box * kBoxSide;
     if constexpr (kSumsRows) {
       duties.load(stage, box, params.a_map, summed_box(m));
@@ -85,18 +97,23 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
   }
 }
 
+template <bool kSumsRows, bool kBKMajor, bool kStreams = false>
+__device__ __forceinline__ void load_tile(const Params& params, const Tile& tile, StageRing& stage) {
+  const BoxDuties duties(params, tile);
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step, stage.advance()) {
+    stage.wait_until_empty();
+    if (ptx::elect_sync()) load_step<kSumsRows, kBKMajor, kStreams>(params, tile, duties, step, stage);
+  }
+}
+
 template <bool kSumsRows, bool kBKMajor>
 __device__ __forceinline__ void load_by_tma(const Params& params) {
   StageRing stage(params);
   for (TileRing tiles(params);; tiles.release()) {
     const Tile tile = tiles.wait();
     if (tile.steps == Tile::kNoMore) return;
-    const BoxDuties duties(params, tile);
-#pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, stage.advance()) {
-      stage.wait_until_empty();
-      if (ptx::elect_sync()) load_step<kSumsRows, kBKMajor>(params, tile, duties, step, stage);
-    }
+    load_tile<kSumsRows, kBKMajor>(params, tile, stage);
   }
 }
 
@@ -105,6 +122,7 @@ inline constexpr int kRowsPerLane = kBoxSide / 4;
 
 // The slots of a box's rows, -1 past the end of the group. The eight lanes of a row hold two each of their
 // sixteen.
+template <bool kInOrder>
 struct BoxSlots {
   int32_t slots[2];
 
@@ -112,7 +130,7 @@ struct BoxSlots {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 32 * half + lane_index() % 8 * 4 + lane_index() / 8;
-      slots[half] = row < end ? params.slots.order[row] : -1;
+      slots[half] = row < end ? (kInOrder ? row : params.slots.order[row]) : -1;
     }
   }
 
@@ -128,9 +146,9 @@ struct BoxSlots {
   }
 };
 
-// Copies 64 columns of 64 tokens into a box, swizzled as TMA would.
+// Copies 64 columns of at least `rows` of 64 tokens into a box, swizzled as TMA would.
 __device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t (&tokens)[kRowsPerLane],
-                                           int first_column, uint32_t box) {
+                                           int first_column, uint32_t box, int rows) {
   const int chunk = lane_index() % 8;
   const int row = lane_index() / 8;
   const int column = first_column + 8 * chunk;
@@ -141,6 +159,7 @@ __device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t 
                                box + (row + 4) * 128 + (chunk ^ (row + 4)) * 16};
 #pragma unroll
   for (int i = 0; i < kRowsPerLane; ++i) {
+    if (i > 0 && (i & (i - 1)) == 0 && 4 * i >= rows) break;
     ptx::cp_async_row_chunk(targets[i % 2] + i / 2 * 1024, start, tokens[i], row_bytes,
                             tokens[i] < token_limit);
   }
@@ -148,28 +167,37 @@ __device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t 
 
 // A warp fills one box of A in every stage. The barrier, on which each lane arrives once its copies have
 // landed, is all that orders them before the wgmmas.
+// With kInOrder, the rows are sorted already.
+template <bool kSumsRows, bool kFewRows = false, bool kInOrder = false>
+__device__ __forceinline__ void gather_tile(const Params& params, const Tile& tile, int box,
+                                            StageRing& stage) {
+  const int m = tile.m + box * kBoxSide;
+  const bool needed = box * kBoxSide < tile.height;
+  BoxSlots<kInOrder> ahead(params, kSumsRows ? tile.begin : m, tile.end);
+  uint32_t tokens[kRowsPerLane];
+  if (!kSumsRows) ahead.share_tokens(params, tokens);
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step, stage.advance()) {
+    if (kSumsRows) {
+      ahead.share_tokens(params, tokens);
+      ahead = {params, tile.begin + (step + 1) * kTileK, tile.end};
+    }
+    const int column = kSumsRows ? m : StepAlongK(params, tile, step).in_a;
+    stage.wait_until_empty();
+    if (needed)
+      gather_box(params.gathered, tokens, column, stage.box(box),
+                 kFewRows ? tile.height - box * kBoxSide : kBoxSide);
+    ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
+  }
+}
+
 template <bool kSumsRows>
 __device__ __forceinline__ void load_by_gather(const Params& params, int box) {
   StageRing stage(params);
   for (TileRing tiles(params);; tiles.release()) {
     const Tile tile = tiles.wait();
     if (tile.steps == Tile::kNoMore) return;
-    const int m = tile.m + box * kBoxSide;
-    const bool needed = box * kBoxSide < tile.height;
-    BoxSlots ahead(params, kSumsRows ? tile.begin : m, tile.end);
-    uint32_t tokens[kRowsPerLane];
-    if (!kSumsRows) ahead.share_tokens(params, tokens);
-#pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, stage.advance()) {
-      if (kSumsRows) {
-        ahead.share_tokens(params, tokens);
-        ahead = BoxSlots(params, tile.begin + (step + 1) * kTileK, tile.end);
-      }
-      const int column = kSumsRows ? m : StepAlongK(params, tile, step).in_a;
-      stage.wait_until_empty();
-      if (needed) gather_box(params.gathered, tokens, column, stage.box(box));
-      ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
-    }
+    gather_tile<kSumsRows>(params, tile, box, stage);
   }
 }
 

@@ -24,6 +24,7 @@ struct Params {
   int32_t gate_columns;  // 0 unless they are paired
   bool zero_fill;
   bool accumulate;
+  bool whole_lines;  // of the weights
 
   Matrix gathered;  // the source of A, if its rows are gathered
   RowSlots slots;
@@ -52,6 +53,8 @@ template <typename T>
 void launch_row_product(void* stream, const Params& params, Epilogue epilogue, bool k_major);
 template <typename T>
 void launch_group_product(void* stream, const Params& params);
+template <typename T>
+void launch_chain(void* stream, const Params& first, const Params& second, bool k_major);
 
 // `a` and `b` are the operands' types. FP8 operands are contiguous along K.
 void launch_scaled_row_product(void* stream, const Params& params, DType a, DType b, bool k_major);

@@ -18,7 +18,6 @@ inline constexpr int kGatherWarps = 2;  // they gather the rows of A, or the sca
 inline constexpr int kConsumerWarps = kTileM / kWarpRows;
 inline constexpr int kBoxesOfA = kTileM / kBoxSide;
 inline constexpr int kMaxStages = kOperandBoxes / (kBoxesOfA + kNarrowTileN / kBoxSide);
-inline constexpr int kMaxTilesAhead = 4;
 inline constexpr int kStagingRowBytes = 256 + 16;  // padded against bank conflicts
 
 struct alignas(16) Tile {
@@ -49,16 +48,13 @@ __device__ __forceinline__ SharedMemory& shared_memory() {
   return *reinterpret_cast<SharedMemory*>(dynamic_shared);
 }
 
-// For a value that all lanes share. Once the compiler knows, it keeps what follows from it in uniform
-// registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // Whether the tile has columns in its second half.
 __device__ __forceinline__ bool is_wide(const Params& params, int n) {
   return params.tiling.tile_n == kWideTileN && params.n - n > kNarrowTileN;
 }
 
-__device__ __forceinline__ void initialize_barriers(const Params& params) {
+// The warp that drives TMA reads the ring of tiles, unless it fills it.
+__device__ __forceinline__ void initialize_barriers(const Params& params, bool loader_reads_tiles) {
   SharedMemory& shared = shared_memory();
   const int gather_warps = params.gathered || params.scaled ? kGatherWarps : 0;
   for (int i = 0; i < kMaxStages; ++i) {
@@ -67,8 +63,9 @@ __device__ __forceinline__ void initialize_barriers(const Params& params) {
   }
   for (int i = 0; i < kMaxTilesAhead; ++i) {
     ptx::mbarrier_init(ptx::shared_address(&shared.tile_full[i]), 1);
-    ptx::mbarrier_init(ptx::shared_address(&shared.tile_empty[i]),
-                       (kConsumerWarps + 1 + gather_warps) * params.tiling.cluster);
+    ptx::mbarrier_init(
+        ptx::shared_address(&shared.tile_empty[i]),
+        (kConsumerWarps + gather_warps + (loader_reads_tiles ? 1 : 0)) * params.tiling.cluster);
   }
   ptx::fence_mbarrier_init();
 }

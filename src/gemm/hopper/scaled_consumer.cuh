@@ -22,8 +22,8 @@ class ScaledConsumer {
   static constexpr bool kIsFp8 = !std::is_same_v<A, BFloat16>;
   static constexpr int kStepDepth = kIsFp8 ? 2 * kTileK : kTileK;
 
-  __device__ __forceinline__ ScaledConsumer(const Params& params, int warp)
-      : params_(params), warp_(warp), stage_(params) {}
+  __device__ __forceinline__ ScaledConsumer(const Params& params, int warp, const StageRing& stages)
+      : params_(params), warp_(warp), stage_(stages) {}
 
   __device__ __forceinline__ void run() {
     for (TileRing tiles(params_);; tiles.release()) {

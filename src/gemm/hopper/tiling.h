@@ -20,6 +20,7 @@ inline constexpr int kNarrowTileN = 128;
 // scales.
 inline constexpr int kOperandBoxes = 24;
 inline constexpr int kScaledOperandBoxes = 18;
+inline constexpr int kMaxTilesAhead = 4;
 
 struct Tiling {
   int tile_n;
@@ -56,9 +57,18 @@ inline Tiling choose_tiling(const Extents& extents, int sms) {
   const int64_t most_tile_rows = extents.sums_rows ? tile_rows : extents.rows / kTileM + occupied + 2;
   const int64_t most_items = most_tile_rows * ceil_div<int64_t>(extents.n, tile_n);
   // Taking tiles early hides the ticket's latency behind short tiles, but would unbalance long ones.
-  const int tiles_ahead = k <= 8 * kTileK ? 4 : 2;
+  const int tiles_ahead = k <= 8 * kTileK ? kMaxTilesAhead : 2;
   return {tile_n, cluster, static_cast<int>(min_of<int64_t>(sms / cluster, most_items)) * cluster,
           tiles_ahead, extents.operand_boxes * kTileK / (kTileM + tile_n)};
+}
+
+// Up to this mean number of rows in a group, two products share a launch (chain.cuh).
+inline constexpr int kMostChainedRows = kTileM / 2;
+
+// For both of them, from the narrow tiling of each.
+inline Tiling chained_tiling(const Tiling& first, const Tiling& second, int sms) {
+  return {kNarrowTileN, 1, min_of(first.blocks + second.blocks, sms), kMaxTilesAhead,
+          kOperandBoxes * kTileK / (kTileM + kNarrowTileN)};
 }
 
 // The operand that both blocks of a cluster need, and so load half each.

@@ -18,5 +18,6 @@ inline constexpr int kFewRows = 128;
 
 // x is bfloat16, and the epilogue kStore or kActivate. A row's bits never depend on the other rows.
 void run(void* stream, const RowProduct& product, const Weights& weights);
+void run(void* stream, const RowProductChain& chain, const Weights& first, const Weights& second);
 
 }  // namespace turnout::gemm::packed

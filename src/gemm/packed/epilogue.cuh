@@ -6,71 +6,97 @@
 
 namespace turnout::gemm::packed {
 
-using TileSums = float[kMaxTileRows][kSlots + 4];  // padded against bank conflicts
+using RowSums = float[kSlots + 4];  // padded against bank conflicts
 
 // What turns a slot's sum into its column of p.
 struct Column {
-  Line line;
   float factor;
   float bias;
+
+  __device__ __forceinline__ float of(float sum) const { return fmaf(sum, factor, bias); }
 };
 
 template <typename Format>
-__device__ __forceinline__ Column column_of(const Params& params, const Tile& tile, int slot) {
-  const Line line = line_of(params, tile, slot);
+__device__ __forceinline__ Column column_of(const Params& params, const Tile& tile, int half, int slot) {
+  const Line line = line_of(params, tile, half, slot);
   const Matrix& bias = params.product.bias;
   float factor = Format::kShortfall;
   if constexpr (Format::kFamily == Family::kNvFp4) {
-    const quant::Part part{.index = tile.group, .rows = line.weight->rows};
-    factor *= quant::float_scale(*line.weight, part, false, line.index, 0);
+    const quant::QuantizedTensor& weight = params.weight_of(half);
+    factor *=
+        quant::nvfp4_global_scale(weight, {.index = tile.group, .rows = weight.rows}, false, line.index);
   }
-  return {line, factor, bias ? bias.load_float(tile.group, line.column) : 0.0F};
+  return {factor, bias ? bias.load_float(tile.group, line.column) : 0.0F};
 }
 
-// A thread takes a slot of each half, in every other row.
-template <typename Format>
-__device__ __forceinline__ void run_epilogue(const Params& params, const Tile& tile, const TileSums& sums) {
+// A tile's part of a column of a matrix, if there is such a column. It ignores rows past the tile's.
+template <typename T>
+class Target {
+ public:
+  __device__ __forceinline__ Target(const Matrix& matrix, const Tile& tile, int column, bool exists)
+      : first_(matrix.at<T>(tile.first_row, column)),
+        stride_(matrix.row_stride),
+        rows_(exists && matrix ? tile.rows : 0) {}
+
+  __device__ __forceinline__ void store(uint32_t row, T value) const {
+    if (row < rows_) first_[row * stride_] = value;
+  }
+
+ private:
+  T* first_;
+  int64_t stride_;
+  uint32_t rows_;
+};
+
+// For a slot of the first half and the same slot of the second. `for_each_row` calls its argument with each
+// of this thread's rows of the tile, and their two sums.
+template <typename ForEachRow>
+__device__ __forceinline__ void finish_slots(const Params& params, const Tile& tile, int slot,
+                                             const Column (&columns)[2], ForEachRow&& for_each_row) {
   const RowProduct& product = params.product;
-  const int slot = threadIdx.x % kHalfSlots;
-  const Column columns[2] = {column_of<Format>(params, tile, slot),
-                             column_of<Format>(params, tile, slot + kHalfSlots)};
-#pragma unroll 1
-  for (int local = threadIdx.x / kHalfSlots; local < tile.rows; local += kThreads / kHalfSlots) {
-    const int row = tile.first_row + local;
-    float p[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto& [line, factor, bias] = columns[half];
-      p[half] = fmaf(sums[local][slot + half * kHalfSlots], factor, bias);
-      if (!line.exists) continue;
-      if (product.epilogue == Epilogue::kStore) {
-        product.out.store_float(row, line.column, p[half]);
-        continue;
-      }
-      const BFloat16 rounded = from_float<BFloat16>(p[half]);
-      p[half] = to_float(rounded);
-      if (product.preactivation) *product.preactivation.at<BFloat16>(row, line.column) = rounded;
-    }
-    if (product.epilogue == Epilogue::kStore) continue;
-    const bool gated = product.activation.gated;
-#pragma unroll 1
-    for (int half = 0; half < (gated ? 1 : 2); ++half, p[0] = p[1]) {
-      const int column = tile.col * (gated ? kHalfSlots : kSlots) + slot + half * kHalfSlots;
-      if (column >= product.out.cols) break;
-      dispatch_curve(product.activation.curve, [&]<Curve kCurve>() {
-        *product.out.at<BFloat16>(row, column) =
-            from_float<BFloat16>(activate<kCurve>(product.activation, p[0], p[1]).value);
-      });
-    }
+  const Line lines[2] = {line_of(params, tile, 0, slot), line_of(params, tile, 1, slot)};
+  const auto store_as = [&]<typename T>() {
+    const Target<T> outs[2] = {{product.out, tile, lines[0].output, lines[0].exists},
+                               {product.out, tile, lines[1].output, lines[1].exists}};
+    for_each_row([&](int row, float2 sums) {
+      outs[0].store(row, from_float<T>(columns[0].of(sums.x)));
+      outs[1].store(row, from_float<T>(columns[1].of(sums.y)));
+    });
+  };
+  if (product.epilogue == Epilogue::kStore) {
+    if (product.out.dtype == DType::kBFloat16) return store_as.template operator()<BFloat16>();
+    if (product.out.dtype == DType::kFloat16) return store_as.template operator()<Float16>();
+    return store_as.template operator()<float>();
   }
+
+  const Activation activation = product.activation;
+  const Target<BFloat16> kept[2] = {{product.preactivation, tile, lines[0].column, lines[0].exists},
+                                    {product.preactivation, tile, lines[1].column, lines[1].exists}};
+  const Target<BFloat16> outs[2] = {{product.out, tile, lines[0].output, lines[0].exists},
+                                    {product.out, tile, lines[1].output, lines[1].exists}};
+  dispatch_curve(activation.curve, [&]<Curve kCurve>() {
+    for_each_row([&](int row, float2 sums) {
+      const BFloat16 first = from_float<BFloat16>(columns[0].of(sums.x));
+      const BFloat16 second = from_float<BFloat16>(columns[1].of(sums.y));
+      kept[0].store(row, first);
+      kept[1].store(row, second);
+      outs[0].store(
+          row, from_float<BFloat16>(activate<kCurve>(activation, to_float(first), to_float(second)).value));
+      if (!activation.gated)
+        outs[1].store(row, from_float<BFloat16>(activate<kCurve>(activation, to_float(second), 0).value));
+    });
+  });
 }
 
-__device__ __forceinline__ void zero_other_rows(const Matrix& out, const GroupSummary& summary) {
-  const int covered = summary.end - summary.begin;
-  for (int64_t i = blockIdx.x; i < out.rows - covered; i += gridDim.x) {
+// If the product asks for it. The first `threads` of every block take part.
+__device__ __forceinline__ void zero_other_rows(const RowProduct& product, int threads) {
+  if (!product.zero_fill) return;
+  const Matrix& out = product.out;
+  const GroupSummary summary = *product.groups.summary;
+  for (int64_t i = blockIdx.x; i < summary.other_rows(out.rows); i += gridDim.x) {
 #pragma unroll 1
-    for (int64_t col = threadIdx.x; col < out.cols; col += kThreads)
-      out.store_float(i < summary.begin ? i : i + covered, col, 0);
+    for (int64_t col = threadIdx.x; col < out.cols; col += threads)
+      out.store_float(summary.other_row(i), col, 0);
   }
 }
 

@@ -2,13 +2,11 @@
 // becomes zero. Rows that the tile lacks reach only sums that are never stored.
 #pragma once
 
-#include "cuda/ptx/copy.cuh"
-#include "gemm/packed/codec.cuh"
-#include "gemm/packed/tile.cuh"
+#include "gemm/packed/scales.cuh"
 
 namespace turnout::gemm::packed {
 
-inline constexpr int kScaleWords = 4;
+inline constexpr int kThreads = 128;
 
 // The places within a line or row are swizzled against bank conflicts.
 template <typename Format, int kRows>
@@ -16,7 +14,7 @@ struct StepMemory {
   static constexpr int kChunks = Format::kStepElements / 8;
 
   uint4 codes[kSlots][kPiecesPerStep];
-  uint32_t scales[kSlots][kScaleWords];  // the aligned words that hold the step's
+  StepScales scales;
   uint4 x[kRows][kChunks];
 
   __device__ __forceinline__ static int place_of_piece(int slot, int piece) { return piece ^ (slot % 2 * 4); }
@@ -30,48 +28,26 @@ struct Sources {
   const uint8_t* codes[kSlots];
   const uint8_t* scales[kSlots];
   const BFloat16* x[kMaxTileRows];
-  // Of each half of the slots: the bytes from a scale to the next, and from four bytes of scales to the next
-  // four.
-  int64_t next_scale[2];
-  int64_t next_word[2];
 };
 
-template <typename Format>
 __device__ __forceinline__ void find_sources(const Params& params, const Tile& tile, Sources& sources) {
-  const int slot = threadIdx.x;
-  const Line line = line_of(params, tile, slot);
-  const quant::Decoder<Format::kFamily> decoder(*line.weight,
-                                                {.index = tile.group, .rows = line.weight->rows}, false);
-  const auto scale_of = [&](int element) {
-    return reinterpret_cast<const uint8_t*>(decoder.stored_scale(line.index, element));
-  };
-  sources.codes[slot] = decoder.source().codes + line.index * decoder.source().pitch;
-  sources.scales[slot] = scale_of(0);
-  if (slot % kHalfSlots == 0) {
-    sources.next_scale[slot / kHalfSlots] = Format::kScalesSums ? 1 : scale_of(Format::kBlock) - scale_of(0);
-    sources.next_word[slot / kHalfSlots] =
-        scale_of((Format::kScalesSums ? 1 : 4) * Format::kBlock) - scale_of(0);
-  }
+  const int half = threadIdx.x / kHalfSlots;
+  const int slot = threadIdx.x % kHalfSlots;
+  const MatrixStack& codes = params.weight_of(half).row.codes;
+  sources.codes[threadIdx.x] =
+      codes.first.at<uint8_t>(line_of(params, tile, half, slot).index) + tile.group * codes.stride;
+  sources.scales[threadIdx.x] = scales_of(params, tile, half, slot);
   const RowProduct& product = params.product;
   if (const int row = threadIdx.x; row < tile.rows)
     sources.x[row] = product.x.at<BFloat16>(
         SortedRows{product.x, product.gather, product.slots}.source_row(tile.first_row + row));
 }
 
-// How far into its first word a line's first scale lies, as in checkpoints whose scales are not padded.
-__device__ __forceinline__ int scale_skew(const Params& params, const Sources& sources, int slot) {
-  return params.aligned ? reinterpret_cast<uintptr_t>(sources.scales[slot]) % 4 : 0;
-}
-
-template <typename Format>
-__device__ __forceinline__ int scale_bytes(int depth) {
-  return ceil_div(depth, Format::kBlock) * (Format::kScalesSums ? 4 : 1);
-}
-
 // For any strides and alignment.
 template <typename Format, int kRows>
-__device__ __noinline__ void load_bytes(const Matrix& x, int rows, const Sources& sources, int step,
+__device__ __noinline__ void load_bytes(const Params& params, int rows, const Sources& sources, int step,
                                         StepMemory<Format, kRows>& to) {
+  const Matrix& x = params.product.x;
   const int depth = static_cast<int>(x.cols);
   const int code_bytes = ceil_div(depth, 8 / Format::kBits);
 #pragma unroll 4
@@ -82,10 +58,10 @@ __device__ __noinline__ void load_bytes(const Matrix& x, int rows, const Sources
         byte < code_bytes ? sources.codes[slot][byte] : 0;
   }
   const int slot = threadIdx.x;
+  const ScalePlaces& places = params.halves[slot / kHalfSlots].scales;
 #pragma unroll 1
   for (int i = 0, byte = step * Format::kScaleBytesPerStep; i < Format::kScaleBytesPerStep; ++i, ++byte) {
-    const int64_t offset =
-        byte / 4 * sources.next_word[slot / kHalfSlots] + byte % 4 * sources.next_scale[slot / kHalfSlots];
+    const int64_t offset = byte / 4 * places.next_word + byte % 4 * places.next_scale;
     reinterpret_cast<uint8_t*>(to.scales[slot])[i] =
         byte < scale_bytes<Format>(depth) ? sources.scales[slot][offset] : 0;
   }
@@ -99,7 +75,7 @@ __device__ __noinline__ void load_bytes(const Matrix& x, int rows, const Sources
   }
 }
 
-// Eight threads copy a line's codes, and up to four its scales. Addresses stay in registers and move on just
+// Eight threads copy a line's codes. Addresses stay in registers and move on just
 // before their use: a read of shared memory would queue behind the copies, which also hold their registers
 // long.
 template <typename Format, int kRows>
@@ -111,20 +87,11 @@ class Loader {
       : params_(params),
         sources_(sources),
         rows_(tile.rows),
-        depth_(static_cast<int>(params.product.x.cols)) {
+        depth_(static_cast<int>(params.product.x.cols)),
+        scales_(params, tile) {
 #pragma unroll
     for (int i = 0; i < kCodeLines; ++i)
       codes_[i] = sources.codes[code_slot(i)] + piece() * kPieceBytes - kStepBytes;
-#pragma unroll
-    for (int i = 0; i < kScaleLines; ++i) {
-      const int skew = scale_skew(params, sources, scale_slot(i));
-      const int64_t next_word = sources.next_word[half_of(i)];
-      scale_steps_[half_of(i)] = kWordsPerStep * next_word;
-      scales_[i] = sources.scales[scale_slot(i)] - skew + (word() - kWordsPerStep) * next_word;
-      scales_left_[i] = 4 * word() < skew + Format::kScaleBytesPerStep
-                            ? skew + scale_bytes<Format>(depth_) - 4 * word()
-                            : 0;
-    }
 #pragma unroll
     for (int i = 0; i < kXRows; ++i)
       x_[i] = sources.x[min(x_row(i), rows_ - 1)] + 8 * chunk() - Format::kStepElements;
@@ -132,28 +99,21 @@ class Loader {
 
   // Steps are asked for in order.
   __device__ __forceinline__ void load(int step, Memory& to) {
-    if (!params_.aligned) return load_bytes(params_.product.x, rows_, sources_, step, to);
+    if (!params_.aligned) return load_bytes(params_, rows_, sources_, step, to);
     const int left = depth_ - step * Format::kStepElements;
     load_codes(piece() * Format::kPieceElements < left ? kPieceBytes : 0, to);
-    load_scales(to);
+    scales_.load_next(ptx::shared_address(to.scales));
     load_x(8 * chunk() < left ? 16 : 0, to);
   }
 
  private:
   static constexpr int kCodeLines = kSlots * kPiecesPerStep / kThreads;
-  static constexpr int kScaleLines = kSlots * kScaleWords / kThreads;
   static constexpr int kXRows = kRows * Memory::kChunks / kThreads;
-  static constexpr int kWordsPerStep = Format::kScaleBytesPerStep / 4;
 
   __device__ __forceinline__ static int code_slot(int i) {
     return (i * kThreads + threadIdx.x) / kPiecesPerStep;
   }
   __device__ __forceinline__ static int piece() { return threadIdx.x % kPiecesPerStep; }
-  __device__ __forceinline__ static int scale_slot(int i) {
-    return (i * kThreads + threadIdx.x) / kScaleWords;
-  }
-  __device__ __forceinline__ static int half_of(int i) { return 2 * i / kScaleLines; }
-  __device__ __forceinline__ static int word() { return threadIdx.x % kScaleWords; }
   __device__ __forceinline__ static int x_row(int i) {
     return (i * kThreads + threadIdx.x) / Memory::kChunks;
   }
@@ -166,16 +126,6 @@ class Loader {
     for (int i = 0; i < kCodeLines; ++i)
       ptx::cp_async_streaming<kPieceBytes>(target + i * kThreads * kPieceBytes, codes_[i] += kStepBytes,
                                            bytes);
-  }
-
-  __device__ __forceinline__ void load_scales(Memory& to) {
-    const uint32_t target = ptx::shared_address(&to.scales[scale_slot(0)][word()]);
-#pragma unroll
-    for (int i = 0; i < kScaleLines; ++i) {
-      ptx::cp_async_streaming<4>(target + i * kThreads * 4, scales_[i] += scale_steps_[half_of(i)],
-                                 clamp(scales_left_[i], 0, 4));
-      scales_left_[i] -= Format::kScaleBytesPerStep;
-    }
   }
 
   __device__ __forceinline__ void load_x(int bytes, Memory& to) {
@@ -191,10 +141,8 @@ class Loader {
   const int rows_;
   const int depth_;
   const uint8_t* codes_[kCodeLines];
-  const uint8_t* scales_[kScaleLines];
   const BFloat16* x_[kXRows];
-  int64_t scale_steps_[2];
-  int scales_left_[kScaleLines];  // bytes, from this thread's word of the next step on
+  ScaleLoader<Format, kThreads> scales_;
 };
 
 }  // namespace turnout::gemm::packed

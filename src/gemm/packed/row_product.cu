@@ -11,6 +11,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "gemm/packed/epilogue.cuh"
+#include "gemm/packed/hopper/backend.cuh"
 #include "gemm/packed/loader.cuh"
 
 namespace turnout::gemm::packed {
@@ -33,7 +34,7 @@ struct Block {
   Sources sources;
   union {
     alignas(128) char ring[kRingBytes];
-    TileSums sums;
+    RowSums sums[kMaxTileRows];
   };
 };
 
@@ -57,22 +58,22 @@ __device__ __forceinline__ void multiply_piece(const StepMemory<Format, kRows>& 
                                                const int (&skews)[kLinesPerLane], Sums<kRows>& sums) {
   const int g = threadIdx.x % 32 / 4;
   uint4 codes[kLinesPerLane];
-  uint32_t multipliers[kLinesPerLane][Format::kScalesPerPiece] = {};
+  typename Format::PieceScales piece_scales[kLinesPerLane];
 #pragma unroll
   for (int i = 0; i < kLinesPerLane; ++i) {
     codes[i] = step.codes[slot_of(i)][step.place_of_piece(g, piece)];
     const uint8_t* scales = reinterpret_cast<const uint8_t*>(step.scales[slot_of(i)]) + skews[i];
-#pragma unroll
-    for (int s = 0; s < Format::kScalesPerPiece && !Format::kScalesSums; ++s)
-      multipliers[i][s] = Format::multiplier(scales[piece * Format::kPieceElements / Format::kBlock + s]);
+    piece_scales[i] = Format::decode_scales(
+        *reinterpret_cast<const Format::StoredScales*>(scales + Format::scales_offset(piece)));
   }
 #pragma unroll
   for (int octet = 0; octet < Format::kOctets; ++octet) {
     uint32_t pairs[kLinesPerLane][4];
 #pragma unroll
-    for (int i = 0; i < kLinesPerLane; ++i)
-      Format::widen(codes[i], octet, multipliers[i][octet * Format::kScalesPerPiece / Format::kOctets],
-                    pairs[i]);
+    for (int i = 0; i < kLinesPerLane; ++i) {
+      Format::widen(codes[i], octet, piece_scales[i], pairs[i]);
+      Format::finish_large(piece_scales[i], pairs[i]);
+    }
 #pragma unroll
     for (int eight = 0; eight < kRows / 8; ++eight) {
       const uint4 x =
@@ -112,7 +113,8 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   Loader<Format, kRows> loader(params, tile, shared.sources);
   int skews[kLinesPerLane];
 #pragma unroll
-  for (int i = 0; i < kLinesPerLane; ++i) skews[i] = scale_skew(params, shared.sources, slot_of(i));
+  for (int i = 0; i < kLinesPerLane; ++i)
+    skews[i] = params.aligned ? scale_skew<Format>(shared.sources.scales[slot_of(i)]) : 0;
 
   Sums<kRows> sums;
   const int steps = ceil_div(static_cast<int>(params.product.x.cols), Format::kStepElements);
@@ -134,6 +136,19 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   __syncthreads();
 }
 
+// A thread takes a slot of each half, in every other row.
+template <typename Format>
+__device__ __forceinline__ void run_epilogue(const Params& params, const Tile& tile, const RowSums* sums) {
+  const int slot = threadIdx.x % kHalfSlots;
+  const Column columns[2] = {column_of<Format>(params, tile, 0, slot),
+                             column_of<Format>(params, tile, 1, slot)};
+  finish_slots(params, tile, slot, columns, [&](auto&& finish_row) {
+#pragma unroll 1
+    for (int row = threadIdx.x / kHalfSlots; row < tile.rows; row += kThreads / kHalfSlots)
+      finish_row(row, {sums[row][slot], sums[row][slot + kHalfSlots]});
+  });
+}
+
 template <typename Format, typename Shape>
 __global__ void __launch_bounds__(kThreads, Shape::kPerSm)
     multiply_packed(const __grid_constant__ Params params) {
@@ -141,10 +156,11 @@ __global__ void __launch_bounds__(kThreads, Shape::kPerSm)
   Shape& shared = *reinterpret_cast<Shape*>(dynamic_shared);
   ptx::await_previous_kernel();
   const GroupTable& groups = params.product.groups;
-  if (params.product.zero_fill) zero_other_rows(params.product.out, *groups.summary);
-  const Tile tile = find_tile<Shape::kTileRows>(groups, params.tile_cols);
-  if (tile.rows == 0) return;
-  find_sources<Format>(params, tile, shared.sources);
+  zero_other_rows(params.product, kThreads);
+  GroupWalk walk(TileGrid{groups, Shape::kTileRows, params.tile_cols});
+  if (!walk.reach(blockIdx.x)) return;
+  const Tile tile = walk.work().tile_of(walk.locate(blockIdx.x));
+  find_sources(params, tile, shared.sources);
   __syncthreads();
   if (tile.rows <= Shape::kLowRows) {
     multiply<Format, Shape::kLowRows>(params, tile, shared);
@@ -156,28 +172,10 @@ __global__ void __launch_bounds__(kThreads, Shape::kPerSm)
   run_epilogue<Format>(params, tile, shared.sums);
 }
 
-// Whether codes can be copied in pieces, and scales in aligned words.
-bool loads_in_pieces(const quant::QuantizedTensor& weight) {
-  if (!weight.row.present) return true;
-  const MatrixStack& codes = weight.row.codes;
-  const MatrixStack& scales = weight.row.scales;
-  const bool whole_pieces =
-      codes.first.rows_aligned() && codes.stride % kPieceBytes == 0 &&
-      int64_t{weight.cols} * quant::element_bits(weight.format.family) % (8 * kPieceBytes) == 0;
-  if (!whole_pieces || !quant::is_aligned(scales.first.data, 4)) return false;
-  if (weight.format.has_float_scales() || weight.swizzled) return true;
-  // NVFP4's scales of a step fill all their words, and leave no room for a skew.
-  const bool may_be_skewed = scales.first.row_stride % 4 != 0 || scales.stride % 4 != 0;
-  return scales.first.col_stride == 1 && !(weight.format.family == Family::kNvFp4 && may_be_skewed);
-}
-
 template <typename Format, typename Shape>
 void launch_blocks(void* stream, const Params& params) {
-  const GroupTable& groups = params.product.groups;
-  const int64_t most_unused_rows = int64_t{Shape::kTileRows - 1} * min_of(groups.count, groups.rows);
-  const int64_t most_tile_rows = max_of<int64_t>((groups.rows + most_unused_rows) / Shape::kTileRows, 1);
-  cuda::launch(multiply_packed<Format, Shape>, {most_tile_rows * params.tile_cols, kThreads, sizeof(Shape)},
-               stream, params);
+  cuda::launch(multiply_packed<Format, Shape>,
+               {most_tiles(params, Shape::kTileRows), kThreads, sizeof(Shape)}, stream, params);
 }
 
 bool takes_tall_tiles(const GroupTable& groups) {
@@ -186,24 +184,27 @@ bool takes_tall_tiles(const GroupTable& groups) {
          std::cmp_greater_equal(cuda::current_device().max_shared_bytes, sizeof(Block<true>));
 }
 
+void run(void* stream, const Params& params) {
+  if (cuda::use_hopper() && hopper::supports(params)) return hopper::run(stream, params);
+  dispatch_codec(params.weights.first.format, [&]<typename Format>() {
+    if (takes_tall_tiles(params.product.groups)) return launch_blocks<Format, Block<true>>(stream, params);
+    launch_blocks<Format, Block<false>>(stream, params);
+  });
+}
+
 }  // namespace
 
 void run(void* stream, const RowProduct& product, const Weights& weights) {
-  const auto tile_cols = static_cast<int32_t>(
-      ceil_div<int64_t>(product.out.cols, multiplies_pairs(product) ? kHalfSlots : kSlots));
-  const Params params{
-      product, weights, tile_cols,
-      product.x.rows_aligned() && loads_in_pieces(weights.first) && loads_in_pieces(weights.second)};
-  const auto launch_with = [&]<typename Format>() {
-    if (takes_tall_tiles(product.groups)) return launch_blocks<Format, Block<true>>(stream, params);
-    launch_blocks<Format, Block<false>>(stream, params);
-  };
-  quant::dispatch_family(weights.first.format.family, [&]<Family kFamily>() {
-    if constexpr (quant::element_bits(kFamily) == 8) {
-      if (weights.first.format.e5m2) return launch_with.template operator()<Codec<kFamily, E5M2>>();
-    }
-    launch_with.template operator()<Codec<kFamily>>();
-  });
+  run(stream, describe(product, weights));
+}
+
+void run(void* stream, const RowProductChain& chain, const Weights& first_weights,
+         const Weights& second_weights) {
+  const Params first = describe(chain.first, first_weights);
+  const Params second = describe(chain.second, second_weights);
+  if (cuda::use_hopper() && hopper::supports(first, second)) return hopper::run(stream, first, second);
+  run(stream, first);
+  run(stream, second);
 }
 
 }  // namespace turnout::gemm::packed

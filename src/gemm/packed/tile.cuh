@@ -3,76 +3,117 @@
 // ups.
 #pragma once
 
-#include "cuda/warp.h"
+#include "gemm/group_walk.cuh"
 #include "gemm/operands.h"
 #include "gemm/packed/backend.h"
 
 namespace turnout::gemm::packed {
 
-inline constexpr int kThreads = 128;
 inline constexpr int kSlots = 128;
 inline constexpr int kHalfSlots = kSlots / 2;
 inline constexpr int kMaxTileRows = 64;
 
+// Where the scales of a weight's lines lie, in bytes. Every layout is linear in these terms.
+struct ScalePlaces {
+  const uint8_t* first;
+  int64_t per_group;
+  int64_t per_line;
+  int64_t per_32_lines;   // beyond per_line
+  int64_t per_128_lines;  // beyond both
+  int64_t next_scale;
+  int64_t next_word;  // from four bytes of scales to the next four
+  bool skewed;        // lines may start within a word, as in checkpoints whose scales are not padded
+
+  __device__ __forceinline__ const uint8_t* of_group(int group) const { return first + group * per_group; }
+
+  // Within its group.
+  template <typename Offset>
+  __device__ __forceinline__ Offset of_line(int line) const {
+    return line * static_cast<Offset>(per_line) + (line >> 5) * static_cast<Offset>(per_32_lines) +
+           (line >> 7) * static_cast<Offset>(per_128_lines);
+  }
+};
+
+// One half of the slots. The host works this out, since short tiles leave no time to.
+struct Half {
+  int32_t first_output;  // among a tile's
+  int32_t first_column;  // of p, for output 0
+  int32_t first_line;    // for output 0
+  bool of_second_weight;
+  ScalePlaces scales;
+};
+
 struct Params {
   RowProduct product;
   Weights weights;
+  Half halves[2];
+  int32_t tile_outputs;      // columns of `out`
+  int32_t lines_per_output;  // two if gates and ups are interleaved
   int32_t tile_cols;
   bool aligned;  // or else the loader copies byte by byte
+
+  __device__ __forceinline__ const quant::QuantizedTensor& weight_of(int half) const {
+    return halves[half].of_second_weight ? weights.second : weights.first;
+  }
 };
+
+Params describe(const RowProduct& product, const Weights& weights);
 
 struct Tile {
   int group;
   int first_row;
-  int rows;  // none for a block that has no tile
+  int rows;
   int col;
 };
 
 struct Line {
-  const quant::QuantizedTensor* weight;
   int index;
-  int column;   // of the product
+  int column;   // of p
+  int output;   // the column of `out`
   bool exists;  // if not, it repeats one that does
 };
 
-// The grid has blocks for the most tiles that any sizes could give. Each lane counts those of one group.
-template <int kTileRows>
-__device__ __forceinline__ Tile find_tile(const GroupTable& groups, int tile_cols) {
-  const int lane = threadIdx.x % 32;
-  int index = blockIdx.x / tile_cols;
-  for (int first = 0; first < groups.count; first += 32) {
-    const GroupSpan span = first + lane < groups.count ? groups.spans[first + lane] : GroupSpan{};
-    const int tiles = ceil_div(span.rows, kTileRows);
-    int end = tiles;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane >= distance) end += lower;
-    }
-    if (const unsigned later = __ballot_sync(kAllLanes, index < end); later != 0) {
-      const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(later) - 1); };
-      const int skipped = (index - (end - tiles)) * kTileRows;
-      return {of_owner(span.group), of_owner(span.begin + skipped),
-              of_owner(min(span.rows - skipped, kTileRows)), static_cast<int>(blockIdx.x % tile_cols)};
-    }
-    if (__shfl_sync(kAllLanes, tiles, 31) == 0) break;  // empty groups come last
-    index -= __shfl_sync(kAllLanes, end, 31);
+// A product's work, for a GroupWalk.
+struct TileGrid {
+  const GroupTable& groups;
+  int tile_rows;
+  int tile_cols;
+
+  __device__ __forceinline__ GroupSpan span_at(int index) const {
+    return index < groups.count ? groups.spans[index] : GroupSpan{};
   }
-  return {};
+  __device__ __forceinline__ int count_items(const GroupSpan& span) const {
+    return ceil_div(span.rows, tile_rows) * tile_cols;
+  }
+  __device__ __forceinline__ bool ends_with(int /*index*/, int rows) const { return rows == 0; }
+
+  __device__ __forceinline__ Tile tile_of(const GroupItem& item) const {
+    const int skipped = item.index / tile_cols * tile_rows;
+    return {item.span.group, item.span.begin + skipped, min(item.span.rows - skipped, tile_rows),
+            item.index % tile_cols};
+  }
+};
+
+// The most tiles that any sizes of the groups could give.
+inline int64_t most_tiles(const Params& params, int tile_rows) {
+  const GroupTable& groups = params.product.groups;
+  const int64_t most_unused_rows = int64_t{tile_rows - 1} * min_of(groups.count, groups.rows);
+  return max_of<int64_t>((groups.rows + most_unused_rows) / tile_rows, 1) * params.tile_cols;
 }
 
-__device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, int slot) {
-  const auto width = static_cast<int>(params.product.out.cols);
-  const bool pairs = multiplies_pairs(params.product);
-  const int wanted = pairs ? tile.col * kHalfSlots + slot % kHalfSlots : tile.col * kSlots + slot;
-  const int output = min(wanted, width - 1);
-  const Activation& activation = params.product.activation;
-  const bool is_up = pairs && slot >= kHalfSlots;
-  const auto column = static_cast<int>(is_up ? activation.up_column(output, width)
-                                             : (pairs ? activation.gate_column(output) : output));
-  if (is_up && params.weights.second.row.present)
-    return {&params.weights.second, output, column, wanted < width};
-  return {&params.weights.first, column, column, wanted < width};
+// `slot` counts within the half.
+__device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, int half, int slot) {
+  const Half& own = params.halves[half];
+  const int wanted = tile.col * params.tile_outputs + own.first_output + slot;
+  const int output = min(wanted, static_cast<int>(params.product.out.cols) - 1);
+  const int offset = output * params.lines_per_output;
+  return {own.first_line + offset, own.first_column + offset, output, wanted == output};
+}
+
+__device__ __forceinline__ const uint8_t* scales_of(const Params& params, const Tile& tile, int half,
+                                                    int slot) {
+  const ScalePlaces& places = params.halves[half].scales;
+  return places.of_group(tile.group) + places.of_line<int64_t>(line_of(params, tile, half, slot).index);
 }
 
 }  // namespace turnout::gemm::packed

@@ -46,12 +46,11 @@ class RowWork {
   // A warp takes a row at a time.
   __device__ __forceinline__ void zero_other_rows(const Matrix& out) const {
     const GroupSummary summary = *groups_.summary;
-    const int covered = summary.end - summary.begin;
-    for (int64_t i = TileTeam::index() * TileTeam::kWarps + TileTeam::warp(); i < out.rows - covered;
-         i += TileTeam::count() * TileTeam::kWarps) {
+    for (int64_t i = TileTeam::index() * TileTeam::kWarps + TileTeam::warp();
+         i < summary.other_rows(out.rows); i += TileTeam::count() * TileTeam::kWarps) {
 #pragma unroll 1
       for (int64_t col = TileTeam::lane() * kOctet; col < out.cols; col += kWarpSize * kOctet) {
-        store_floats(out, i < summary.begin ? i : i + covered, col, octet_count(col, out.cols), {});
+        store_floats(out, summary.other_row(i), col, octet_count(col, out.cols), {});
       }
     }
   }

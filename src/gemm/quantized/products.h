@@ -16,6 +16,8 @@ struct Quantization {
   const quant::QuantizedTensor* x = nullptr;  // splits
   const quant::QuantizedTensor* w = nullptr;  // a part for each group
   const quant::QuantizedTensor* second_w = nullptr;
+
+  explicit operator bool() const { return recipe || x != nullptr || w != nullptr; }
 };
 
 // Whether a product of these groups, with x of `dtype`, may set `gather`.
@@ -24,18 +26,26 @@ bool can_gather(const Queue& queue, const GroupTable& groups, DType dtype, bool 
 
 // With nothing quantized, this is the plain product.
 void multiply(Stage stage, const RowProduct& product, const Quantization& quantization);
+void multiply(const Stage& stage, const RowProductChain& chain, const Quantization& first,
+              const Quantization& second);
 
-// out[g] = x[rows of g]^T grad[rows of g], from the column-wise copies of a recipe.
-struct QuantizedWeightGradient {
+enum class Gathered : uint8_t { kNeither, kX, kGrad };
+
+// out[g] = x[rows of g]^T grad[rows of g]: from the column-wise copies of a recipe, or with none the plain
+// product.
+struct WeightGradient {
   Recipe recipe;
   GroupTable groups;
-  Matrix x;              // [rows, in]
-  Matrix grad;           // [rows, out], of x's type
+  Matrix x;     // [rows, in]
+  Matrix grad;  // [rows, out], of x's type
+  Gathered gathered =
+      Gathered::kNeither;  // which of them has a row for each token instead; none with a recipe
+  RowSlots slots;
   MatrixStack out;       // optional, for the first columns of `grad`
   MatrixStack last_out;  // optional, for its last columns
   bool accumulate = false;
 };
 
-void multiply(Stage stage, const QuantizedWeightGradient& product);
+void multiply(Stage stage, const WeightGradient& product);
 
 }  // namespace turnout::gemm

@@ -100,7 +100,7 @@ template <typename Store>
 void store_then_finish(Stage stage, const RowProduct& product, Store&& store) {
   if (product.epilogue == Epilogue::kStore) return store(stage, product);
   const bool keeps_sums = product.epilogue == Epilogue::kActivate && product.preactivation;
-  const int64_t width = output_width(product) * (multiplies_pairs(product) ? 2 : 1);
+  const int64_t width = sums_width(product);
   // Laid out like the pre-activations, so that training and inference get the same kernel.
   const DType dtype = product.x.dtype;
   const int64_t rows = product.groups.rows;
@@ -241,15 +241,27 @@ void multiply_widened(Stage stage, const RowProduct& product, const WidenedRows&
 void multiply_nothing(Stage stage, RowProduct product) {
   product.x = stage.take_matrix(product.x.dtype, product.groups.rows, 0);
   product.gather = false;
-  const int64_t width = output_width(product) * (multiplies_pairs(product) ? 2 : 1);
+  const int64_t width = sums_width(product);
   product.w = stage.take_stack(product.x.dtype, product.groups.count, 0, width);
   product.second_w = {};
   stage.launch(product);
 }
 
-void multiply_packed(const Stage& stage, const RowProduct& product, const StoredWeights& w) {
-  if (!stage.runs()) return;
-  stage.queue().run([] {}, [&] { packed::run(stage.queue().stream, product, {w.first, w.second}); });
+packed::Weights packed_weights(const Quantization& given) {
+  return {*given.w, given.second_w != nullptr ? *given.second_w : QuantizedTensor{}};
+}
+
+// Whether the packed kernel is all that a product takes.
+bool is_only_packed(const Queue& queue, const RowProduct& product, const Quantization& given) {
+  const GroupTable& groups = product.groups;
+  return given.x == nullptr && groups.rows > 0 && groups.count > 0 && product.x.cols > 0 &&
+         output_width(product) > 0 &&
+         stays_packed(queue, groups, product.x.dtype, product.batch_invariant, given);
+}
+
+template <typename... Arguments>
+void multiply_packed(const Stage& stage, const Arguments&... arguments) {
+  if (stage.runs()) stage.queue().run([] {}, [&] { packed::run(stage.queue().stream, arguments...); });
 }
 
 }  // namespace
@@ -264,7 +276,7 @@ bool can_gather(const Queue& queue, const GroupTable& groups, DType dtype, bool 
 
 void multiply(Stage stage, const RowProduct& product, const Quantization& quantization) {
   const Recipe& recipe = quantization.recipe;
-  if (!recipe && quantization.x == nullptr && quantization.w == nullptr) return stage.launch(product);
+  if (!quantization) return stage.launch(product);
   const GroupTable& groups = product.groups;
   if (groups.rows == 0 || output_width(product) == 0) return;
   if (groups.count == 0 || product.x.cols == 0) return multiply_nothing(stage, product);
@@ -292,9 +304,19 @@ void multiply(Stage stage, const RowProduct& product, const Quantization& quanti
       x ? widen_rows(stage, *x, groups, w ? DType::kBFloat16 : product.x.dtype) : WidenedRows{product.x};
   if (w && stays_packed(stage.queue(), groups, product.x.dtype, product.batch_invariant, quantization)) {
     joined.x = rows.values;
-    return multiply_packed(stage, joined, *w);
+    return multiply_packed(stage, joined, packed_weights(quantization));
   }
   multiply_widened(stage, joined, rows, w);
+}
+
+void multiply(const Stage& stage, const RowProductChain& chain, const Quantization& first,
+              const Quantization& second) {
+  if (!first && !second) return stage.launch(chain);
+  if (is_only_packed(stage.queue(), chain.first, first) &&
+      is_only_packed(stage.queue(), chain.second, second))
+    return multiply_packed(stage, chain, packed_weights(first), packed_weights(second));
+  multiply(stage, chain.first, first);
+  multiply(stage, chain.second, second);
 }
 
 }  // namespace turnout::gemm

@@ -1,5 +1,7 @@
-// A recipe's weight gradient. FP8 codes go to a ScaledGroupProduct, and the others are widened exactly to
+// The weight gradient. A recipe's FP8 codes go to a ScaledGroupProduct, and the others are widened exactly to
 // bfloat16. The Hadamard transform of NVFP4 is orthogonal and cancels in the product, so it is not undone.
+#include <utility>
+
 #include "gemm/quantized/products.h"
 #include "gemm/quantized/steps.h"
 #include "gemm/scaled.h"
@@ -11,12 +13,12 @@ using quant::QuantizedTensor;
 
 // Calls body(out, the first column of `grad` that it takes).
 template <typename Body>
-void for_each_output(const QuantizedWeightGradient& product, Body&& body) {
+void for_each_output(const WeightGradient& product, Body&& body) {
   if (product.out) body(product.out, 0);
   if (product.last_out) body(product.last_out, product.grad.cols - product.last_out.first.cols);
 }
 
-QuantizedTensor quantize_columns(Stage& stage, const QuantizedWeightGradient& product, Role role) {
+QuantizedTensor quantize_columns(Stage& stage, const WeightGradient& product, Role role) {
   const Matrix& rows = role == Role::kGradient ? product.grad : product.x;
   return quantize_groups(stage, product.recipe, role, rows, product.groups, true);
 }
@@ -29,7 +31,7 @@ Scales column_scales(const QuantizedTensor& tensor, int64_t first_column) {
   return {.values = {all_slots.row_range(first_column, tensor.cols - first_column), 1, 0}};
 }
 
-void multiply_fp8(Stage stage, const QuantizedWeightGradient& product) {
+void multiply_fp8(Stage stage, const WeightGradient& product) {
   const QuantizedTensor x = quantize_columns(stage, product, Role::kActivation);
   const QuantizedTensor grad = quantize_columns(stage, product, Role::kGradient);
   for_each_output(product, [&](const MatrixStack& out, int64_t first) {
@@ -56,7 +58,7 @@ Matrix widen_columns(Stage& stage, const QuantizedTensor& tensor) {
   return values;
 }
 
-void multiply_widened(Stage stage, const QuantizedWeightGradient& product) {
+void multiply_widened(Stage stage, const WeightGradient& product) {
   const QuantizedTensor x = quantize_columns(stage, product, Role::kActivation);
   const QuantizedTensor grad = quantize_columns(stage, product, Role::kGradient);
   GroupProduct widened{
@@ -76,9 +78,28 @@ void multiply_widened(Stage stage, const QuantizedWeightGradient& product) {
   });
 }
 
+// Only a GroupProduct's x can be gathered, so a gathered gradient takes its place.
+void multiply_plain(const Stage& stage, const WeightGradient& product) {
+  for_each_output(product, [&](const MatrixStack& out, int64_t first) {
+    GroupProduct plain{.groups = product.groups,
+                       .x = product.x,
+                       .gather = product.gathered != Gathered::kNeither,
+                       .slots = product.slots,
+                       .y = product.grad.columns(first, out.first.cols),
+                       .out = out,
+                       .accumulate = product.accumulate};
+    if (product.gathered == Gathered::kGrad) {
+      std::swap(plain.x, plain.y);
+      plain.out = out.transposed();
+    }
+    stage.launch(plain);
+  });
+}
+
 }  // namespace
 
-void multiply(Stage stage, const QuantizedWeightGradient& product) {
+void multiply(Stage stage, const WeightGradient& product) {
+  if (!product.recipe) return multiply_plain(stage, product);
   if (product.groups.count == 0 || product.x.cols == 0 || product.grad.cols == 0) return;
   const turnout_recipe kind = product.recipe.kind;
   if (kind == TURNOUT_RECIPE_FP8 || kind == TURNOUT_RECIPE_FP8_BLOCK) return multiply_fp8(stage, product);

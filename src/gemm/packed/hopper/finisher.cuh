@@ -1,0 +1,42 @@
+// The two warps that run the epilogue while the consumers go on to the next tile. A thread has one slot of
+// each half.
+#pragma once
+
+#include "gemm/handover.cuh"
+#include "gemm/packed/hopper/pipeline.cuh"
+
+namespace turnout::gemm::packed::hopper {
+
+template <typename Format>
+__device__ __forceinline__ void finish_tiles(const Launch& launch) {
+  constexpr int kRowsAtOnce = 4;
+  SharedMemory& shared = shared_memory();
+  const int slot = threadIdx.x % kHalfSlots;
+  Ring handed(1);
+  for_each_job(launch, [&](const Job& job, const Params& params) {
+    const Tile tile{job.tile.group, job.tile.first_row, uniform(job.tile.rows), job.tile.col};
+    const Column columns[2] = {column_of<Format>(params, tile, 0, slot),
+                               column_of<Format>(params, tile, 1, slot)};
+    finish_slots(params, tile, slot, columns, [&](auto&& finish_row) {
+#pragma unroll 1
+      for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
+        if (first % kHandedRows == 0) handed.wait(shared.sums_full);
+        const RowSums* rows = shared.sums + first % kHandedRows;
+        float2 sums[kRowsAtOnce];
+#pragma unroll
+        for (int i = 0; i < kRowsAtOnce; ++i) sums[i] = {rows[i][slot], rows[i][slot + kHalfSlots]};
+        if (first + kRowsAtOnce >= tile.rows || (first + kRowsAtOnce) % kHandedRows == 0) {
+          handed.arrive(shared.sums_empty);
+          handed.advance();
+        }
+#pragma unroll
+        for (int i = 0; i < kRowsAtOnce; ++i) finish_row(first + i, sums[i]);
+      }
+    });
+    __syncwarp();
+    if (job.product + 1 < launch.product_count && lane_index() == 0)
+      report_rows(launch.groups(), tile.group, tile.rows);
+  });
+}
+
+}  // namespace turnout::gemm::packed::hopper
