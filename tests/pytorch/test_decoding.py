@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import turnout
-from turnout.torch import experts
+from turnout.torch import Quantized, experts
 
 from .checks import assert_close
 from .contract.problem import limited
@@ -146,3 +146,19 @@ def test_one_quantized_weight_in_each_of_three_places(device):
 def test_a_missing_tensor_is_named(name):
     with pytest.raises(TypeError, match=f"{name} must be a tensor, got NoneType"):
         experts(**layer_with("plain", "cpu", tokens=1, experts=4) | {name: None})
+
+
+def test_a_scale_that_is_a_parameter_gives_the_result_no_gradient():
+    layer = layer_with("fp8 128x128", "cpu", tokens=2, experts=4)
+    want = experts(**layer)
+    state = layer["w_down"].state_dict()
+    state["row_scale"] = torch.nn.Parameter(state["row_scale"])
+    got = experts(**layer | {"w_down": Quantized.from_state_dict(state)})
+    assert torch.equal(got, want)
+    assert not got.requires_grad
+
+
+def test_autocast_leaves_ids_of_a_wrong_type_as_they_are():
+    layer = layer_with("plain", "cpu", tokens=1, experts=4)
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(TypeError, match=r"ids must .* got float32"):
+        experts(**layer | {"ids": layer["ids"].float()})

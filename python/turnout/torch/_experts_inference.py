@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from turnout._options import check_token_shapes
 from turnout.torch._operands import put_quantized, weight_operand
-from turnout.torch._operator import direct_allocator, direct_library, with_its_type
-from turnout.torch._training import autocast
+from turnout.torch._operator import Library, direct_allocator, direct_library, with_its_type
 from turnout.torch.quantized import Quantized
 
 
@@ -18,7 +16,7 @@ def flatten_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Ten
 
 
 def _quantized_fields(name: str, w: Quantized) -> dict[str, Any] | None:
-    """Its descriptor as the field `name`, if its buffers are plain. A `Quantized` never changes, so it keeps this."""
+    """Its descriptor as the field `name`, if its buffers are plain. It never changes, so it keeps this."""
     key = f"_as_{name}"
     fields: dict[str, Any] | None = w.__dict__.get(key)
     if fields is None:
@@ -31,29 +29,30 @@ def _quantized_fields(name: str, w: Quantized) -> dict[str, Any] | None:
     return fields
 
 
-def infer(tensors: dict[str, Any], options: dict[str, Any]) -> Tensor | None:
-    """The result, from the fields of turnout_experts_args. None leaves the call, and its errors, to the operator."""
+def call_directly(library: Library, x: Tensor, *fields: dict[str, Any]) -> Tensor:
+    """For a `direct_library`. `fields` are those of turnout_experts_args, with x as [T, d]."""
+    tokens, width = x.shape
+    out = direct_allocator(x)((tokens, width), (width, 1), x.dtype)
+    try:
+        library.experts(*fields, out=out)
+    except RuntimeError as error:
+        raise with_its_type(error) from None
+    return out
+
+
+def try_directly(tensors: dict[str, Any], options: dict[str, Any]) -> Tensor | None:
+    """The result from fields that are unchecked, and whose weights may be `Quantized`, if all are plain."""
     quantized = {
         name: tensors.pop(name) for name in ("w_up", "w_gate", "w_down") if type(tensors[name]) is Quantized
     }
     library = direct_library(*tensors.values())
     if library is None:
         return None
-    descriptors = [_quantized_fields(name, w) for name, w in quantized.items()]
+    descriptors: list[Any] = [_quantized_fields(name, w) for name, w in quantized.items()]
     if None in descriptors:
         return None
-
-    if torch._C._is_any_autocast_enabled():
-        tensors |= {name: autocast(tensors[name]) for name in tensors.keys() - {"weights"}}
     x = tensors["x"]
-    shape = x.shape
-    if len(shape) != 2:
-        x, tensors["ids"], tensors["weights"] = flatten_tokens(x, tensors["ids"], tensors["weights"])
-        tensors["x"] = x
-    tokens, width = x.shape
-    out = tensors["out"] = direct_allocator(x)((tokens, width), (width, 1), x.dtype)
-    try:
-        library.experts(tensors, options, *descriptors)
-    except RuntimeError as error:
-        raise with_its_type(error) from None
-    return out if len(shape) == 2 else out.view(shape)
+    if x.dim() == 2:
+        return call_directly(library, x, tensors, options, *descriptors)
+    tensors["x"], tensors["ids"], tensors["weights"] = flatten_tokens(x, tensors["ids"], tensors["weights"])
+    return call_directly(library, tensors["x"], tensors, options, *descriptors).view(x.shape)

@@ -18,7 +18,7 @@ _FIELDS = _TENSORS + _OPTIONS
 _WEIGHTS = ("w_up", "w_gate", "w_down")
 
 
-def _layer(
+def layer_fields(
     tensors: list[Tensor | None], recipe: str | None, schemes: str, *options: object
 ) -> dict[str, Any]:
     """After those of `_TENSORS` may come a seed, and the scales and the global scale of each weight."""
@@ -80,7 +80,9 @@ def experts(
     out = x.new_empty(x.shape)
     tensors = [x, ids, weights, w_up, w_gate, w_down, b_up, b_down, offset_tensor, seed]
     tensors += [up_scale, up_global_scale, gate_scale, gate_global_scale, down_scale, down_global_scale]
-    layer = _layer(tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs)
+    layer = layer_fields(
+        tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs
+    )
     width = w_up.shape[-1 if "w_up" in layer else 1] * (1 if w_gate is None else 2) if w_up.dim() else 0
     preactivation = x.new_empty((ids.numel() if training else 0, width))
     library.experts(
@@ -110,7 +112,9 @@ def _experts_down_backward(
     recipe: str | None = None,
     schemes: str = "",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    layer = _layer(tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs)
+    layer = layer_fields(
+        tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs
+    )
     layer["preactivation"] = preactivation
     grads = _new_gradients(layer, _DOWN, wanted)
     outputs = {"grad_w_down": main_grad} | grads
@@ -134,7 +138,9 @@ def _experts_up_backward(
     recipe: str | None = None,
     schemes: str = "",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    layer = _layer(tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs)
+    layer = layer_fields(
+        tensors, recipe, schemes, offset, activation, alpha, limit, interleaved, weight_inputs
+    )
     grads = _new_gradients(layer, _UP, wanted)
     outputs = {"grad_w_up": main_grad_up, "grad_w_gate": main_grad_gate} | grads
     accumulate = main_grad_up is not None or main_grad_gate is not None

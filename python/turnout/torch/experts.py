@@ -8,9 +8,9 @@ from torch import Tensor
 from turnout._options import check_activation_options, check_recipe
 from turnout.torch import _experts_ops as ops
 from turnout.torch._arguments import check_tensors
-from turnout.torch._experts_inference import flatten_tokens, infer
+from turnout.torch._experts_inference import call_directly, flatten_tokens, try_directly
 from turnout.torch._operands import Operand, weight_operand
-from turnout.torch._operator import split_scalar
+from turnout.torch._operator import direct_library, split_scalar
 from turnout.torch._recipes import draw_seed
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.quantized import Quantized
@@ -99,9 +99,10 @@ def experts(
     w_gate, up = _gate_and_up("w_up", w_up)
     check_activation_options(activation, alpha, limit)
     offset, offset_tensor = split_scalar(expert_offset)
-    is_plain = recipe is None and main_grad_up is None and main_grad_down is None
+    autocasts = torch._C._is_any_autocast_enabled()
+    is_plain = recipe is None and main_grad_up is None and main_grad_down is None and not autocasts
     if is_plain and not (x is None or ids is None or weights is None or up is None or w_down is None):
-        result = infer(
+        result = try_directly(
             {
                 "x": x,
                 "ids": ids,
@@ -146,14 +147,19 @@ def experts(
     if len(shape) != 2:
         x, ids, weights = flatten_tokens(x, ids, weights)
     operands: list[Any] = [x, up, w_gate, down, b_up, b_down]
-    if torch._C._is_any_autocast_enabled():
+    if autocasts:
         operands = [autocast(operand) for operand in operands]
     x, up, w_gate, down, b_up, b_down = operands
     tensors = (x, ids, weights, up, w_gate, down, b_up, b_down, offset_tensor)
     options = (offset, activation, alpha, limit, interleaved, weight_inputs)
-    training = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (weights, *operands)
-    )
-    main_grads = (main_up, main_gate, main_grad_down)
-    out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
+    if (library := direct_library(*tensors)) is not None:
+        recipe, schemes, *beside = quantization or (None, "")
+        layer = ops.layer_fields([*tensors, *beside], recipe, schemes, *options)
+        out = call_directly(library, x, layer, {"batch_invariant": batch_invariant})
+    else:
+        training = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (weights, *operands)
+        )
+        main_grads = (main_up, main_gate, main_grad_down)
+        out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
     return out if len(shape) == 2 else out.view(shape)

@@ -169,10 +169,11 @@ def no_refused_call_writes(monkeypatch):
         return tensor.detach().flatten().contiguous().view(torch.uint8).clone()
 
     def witnessed(function):
-        def call(**fields):
+        def call(*more, **keywords):
+            fields = {name: value for given in (keywords, *more) for name, value in given.items()}
             before = {name: bits(tensor) for name, tensor in tensors_of(fields).items()}
             try:
-                function(**fields)
+                function(*more, **keywords)
             except (TypeError, ValueError):
                 assert [name for name in before if not torch.equal(bits(fields[name]), before[name])] == []
                 raise
