@@ -51,8 +51,7 @@ struct FewSlots {
       occupied += size > 0 ? 1 : 0;
       place += (rows == 0 ? size > 0 && !lower : size > rows - (lower ? 1 : 0)) ? 1 : 0;
     }
-    groups.spans[place] = {expert, begin, rows};
-    if (groups.progress != nullptr) groups.progress[expert] = 0;
+    groups.enter(place, {expert, begin, rows});
     if (expert == groups.count - 1) *groups.summary = {0, begin + rows, occupied, 0};
   }
 

@@ -44,7 +44,8 @@ dispatch::Slots SortedRows::token_slots(bool weighted) const {
 // A loader gathers a row once for each tile of columns, while a copy is made once and then loaded by TMA. The
 // widths are where the two take the same time on an H100; weight gradients lose most by gathering.
 bool SortedRows::gathers_in_loader(Pass pass) const {
-  constexpr int64_t kFewRowsPerExpert = 64;  // then launches and weights take the time
+  // Then launches and weights take the time, and only products that gather can share a launch.
+  constexpr int64_t kFewRowsPerExpert = 64;
   if (!call_.queue().on_gpu || layer_.rows() <= kFewRowsPerExpert * layer_.num_experts()) return true;
   if (pass == Pass::kDown) return layer_.expert_width() <= 512;
   return layer_.preactivation_width() <= (pass == Pass::kForward ? 1792 : 640);

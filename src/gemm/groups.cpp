@@ -19,7 +19,7 @@ void fill_on_cpu(const Matrix& sizes, int64_t offset, const GroupTable& table) {
   GroupSummary summary{.begin = next_row, .end = 0, .occupied = 0, .ticket = 0};
   for (int32_t group = 0; group < table.count; ++group) {
     const int32_t begin = next_row;
-    table.spans[group] = {group, begin, take_rows(offset + group)};
+    table.enter(group, {group, begin, take_rows(offset + group)});
     summary.occupied += next_row > begin ? 1 : 0;
   }
   summary.end = next_row;

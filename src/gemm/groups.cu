@@ -58,8 +58,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int other = 0; other < table.count; ++other) {
         place += bounds[other + 1] - bounds[other] > rows - (other < group ? 1 : 0);
       }
-      table.spans[place] = {group, bounds[group], rows};
-      if (table.progress != nullptr) table.progress[group] = 0;
+      table.enter(place, {group, bounds[group], rows});
     }
     occupied += __syncthreads_count(rows > 0);
   }

@@ -35,8 +35,13 @@ struct GroupTable {
       nullptr;  // by falling size, then by index: long work starts first and empty groups are last
   int32_t count = 0;
   int32_t rows = 0;  // of the whole buffer, covered or not
-  // Optional, by local index: zero until a RowProductChain counts what it has stored, so a table serves one.
+  // Optional, by local index: what one RowProductChain has stored.
   uint32_t* progress = nullptr;
+
+  TURNOUT_HOST_DEVICE void enter(int32_t place, const GroupSpan& span) const {
+    spans[place] = span;
+    if (progress != nullptr) progress[span.group] = 0;
+  }
 
   static GroupTable carve(Call& call, int64_t count, int64_t rows) {
     return {call.scratch<GroupSummary>(1), call.scratch<GroupSpan>(count), static_cast<int32_t>(count),

@@ -75,7 +75,8 @@ TEST(HopperTiling, DecodingAndSmallProductsGetNarrowTiles) {
 
 TEST(HopperTiling, ChainedProductsAreNarrowAndStayWithinTheSmLimit) {
   for (int sms = 1; sms <= 132; ++sms) {
-    const Tiling each = choose_tiling({.groups = 64, .rows = int64_t{64} * kMostChainedRows, .fixed = 1024, .n = 1024}, sms);
+    const Tiling each =
+        choose_tiling({.groups = 64, .rows = int64_t{64} * kMostChainedRows, .fixed = 1024, .n = 1024}, sms);
     ASSERT_EQ(each.tile_n, kNarrowTileN);
     const Tiling both = chained_tiling(each, each, sms);
     EXPECT_EQ(both.blocks, sms);

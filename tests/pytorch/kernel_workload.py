@@ -167,8 +167,8 @@ def accumulated_gradients(device):
 
 
 def quantized_operands(device):
-    """Few rows leave the weights packed, and more than 128 for each expert widen them."""
-    for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (400, 256)]):
+    """Few rows leave the weights packed, and more than 256 for each expert widen them."""
+    for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (600, 256)]):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
         run("experts-weights", options={"format": format, "gates": "pair" if tokens == 90 else "first"})

@@ -1,4 +1,4 @@
-"""The kernel that widens weights in registers: every format, tile height and layout that it tells apart."""
+"""The kernels that widen weights in registers: every format, tile height and layout that they tell apart."""
 
 import pytest
 import torch

@@ -14,7 +14,7 @@ from .quantized_reference import FORMATS, checkpoint_weight, exact, quantize_wei
 pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes x")
 
 # On a GPU, the first has few enough rows for the weights to stay packed.
-TOKENS = [21, 330]
+TOKENS = [21, 650]
 
 
 def each_weight(function, weights):

@@ -29,8 +29,8 @@ BF16, FP32 = torch.bfloat16, torch.float32
 SHAPES = {
     "few rows": ([5, 0, 33, 1], 288, 136),
     "few rows, odd": ([0, 17, 3], 133, 67),
-    "many rows": ([300, 0, 129, 200], 272, 264),
-    "many rows, odd": ([131, 290, 0], 45, 131),
+    "many rows": ([700, 0, 129, 200], 272, 264),
+    "many rows, odd": ([131, 650, 0], 45, 131),
 }
 
 
@@ -103,7 +103,7 @@ def test_both_operands_quantized(device, shape, x_format):
 def test_groups_need_not_be_the_splits(device, format):
     x, w, _, device_sizes = operands("many rows", device)
     rows = split_quantize(x, device_sizes, **FORMATS[format])
-    other = [100, 250, 40, 242]  # The last takes in the rows past the last split.
+    other = [100, 650, 40, 242]  # The last takes in the rows past the last split.
     other_sizes = torch.tensor(other, device=device)
     assert_close(
         grouped_gemm(rows, w, other_sizes, out_dtype=FP32),
@@ -272,7 +272,7 @@ def test_widened_weights_stay_within_their_bound():
 
     bound = max(int(os.environ.get("TURNOUT_WIDENED_BYTES", 2**29)), 2**25)
     assert bound / 2 < workspace(100) < bound + 2**16
-    assert workspace(512) < 2**16  # At 128 rows a group, nothing is widened into scratch.
+    assert workspace(256) < 2**16  # At 256 rows a group, nothing is widened into scratch.
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("hopper", marks=pytest.mark.gpu)])

@@ -164,7 +164,7 @@ def _quantized_product_cases() -> Iterator[Case]:
         "nvfp4": {"format": "nvfp4"},
         "block fp8": {"format": "fp8", "block": (128, 128)},
     }
-    for (name, scheme), tokens in itertools.product(schemes.items(), (3, 301)):
+    for (name, scheme), tokens in itertools.product(schemes.items(), (3, 401)):
         layer = _layer(tokens, 384, 128, "bfloat16", frozen=True)
         function = partial(_experts, scheme=scheme)
         yield Case(

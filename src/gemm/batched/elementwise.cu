@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) fill_table(GroupTable table) {
   ptx::await_previous_kernel();
   const int32_t rows = table.rows / table.count;
   for (int32_t group = threadIdx.x; group < table.count; group += kThreads)
-    table.spans[group] = {group, group * rows, rows};
+    table.enter(group, {group, group * rows, rows});
   if (threadIdx.x == 0) *table.summary = {0, table.rows, table.count, 0};
 }
 

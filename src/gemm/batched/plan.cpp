@@ -9,9 +9,11 @@ namespace turnout::gemm::batched {
 namespace {
 
 bool has_few_rows(const Product& product) {
+  constexpr int kFewRows = 128;
+  static_assert(kFewRows <= packed::kFewRows);
   const Operand& right = product.right;
   return right.is_quantized() && !right.transposed && right.blocks_along_depth() &&
-         !product.left.transposed && product.out.first.rows <= packed::kFewRows && !product.native_mxfp8;
+         !product.left.transposed && product.out.first.rows <= kFewRows && !product.native_mxfp8;
 }
 
 double bytes_per_batch(const Product& product, const Plan& plan) {

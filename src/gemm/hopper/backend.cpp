@@ -77,8 +77,8 @@ bool supports(const RowProductChain& chain) {
   const auto& [first, second] = chain;
   const GroupTable& groups = first.groups;
   return groups.rows <= int64_t{kMostChainedRows} * groups.count && groups.progress != nullptr &&
-         first.gather && !second.zero_fill && is_k_major(first.w) == is_k_major(second.w) &&
-         supports(first) && supports(second);
+         first.gather && !first.zero_fill && !second.zero_fill &&
+         is_k_major(first.w) == is_k_major(second.w) && supports(first) && supports(second);
 }
 
 bool supports(const GroupProduct& product) {

@@ -28,7 +28,7 @@ __device__ __forceinline__ void draw_and_load(const Params& first, const Params&
   int items_before = 0;
   const auto load_product = [&](const Params& params, TileFinder<false>& walk) {
     while (true) {
-      const Tile tile = walk.find(uniform(ticket) - items_before);
+      const Tile tile = walk.find(uniform(ticket) - items_before, 0);
       tiles.wait_until_empty();
       tiles.publish(tile);
       if (tile.steps == Tile::kNoMore) break;

@@ -50,13 +50,13 @@ class TileFinder {
   __device__ __forceinline__ explicit TileFinder(const Params& params)
       : walk_({params, ceil_div(params.n, params.tiling.tile_n)}) {}
 
-  // Lane r gets the tile of block r.
-  __device__ __forceinline__ Tile find(int item) {
+  // The tile of block `rank` of the cluster.
+  __device__ __forceinline__ Tile find(int item, int rank) {
     if (!walk_.reach(item)) return {.steps = Tile::kNoMore};
     const auto [span, index] = walk_.locate(item);
     const ProductWork<kSumsRows>& work = walk_.work();
     const Params& params = work.params;
-    const TilePlace place = work.items_of(span).place(index, lane_index());
+    const TilePlace place = work.items_of(span).place(index, rank);
     const int m = place.m * kTileM;
     const int weight_steps = ceil_div(params.fixed, kTileK) * (params.split_k ? 2 : 1);
     // A tile of zeros is one step in which every load is out of bounds.
@@ -85,7 +85,7 @@ __device__ __forceinline__ void schedule_tiles(const Params& params) {
   TileRing ring(params);
   int item = blockIdx.x / params.tiling.cluster;  // the first needs no ticket
   while (true) {
-    const Tile tile = finder.find(item);
+    const Tile tile = finder.find(item, lane_index());
     ring.publish(tile);
     if (uniform(tile.steps) == Tile::kNoMore) break;
     ring.wait_until_empty();

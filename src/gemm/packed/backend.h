@@ -1,4 +1,4 @@
-// A RowProduct on any GPU whose weights stay packed until they are in registers: the kernel for few rows.
+// A RowProduct on any GPU whose weights stay packed until they are in registers: the kernels for few rows.
 #pragma once
 
 #include "gemm/products.h"
@@ -13,8 +13,8 @@ struct Weights {
   quant::QuantizedTensor second;  // optional up columns of kActivate, of the first's format and shape
 };
 
-// Up to this mean number of rows in a group, the kernel beats widening the weights into scratch.
-inline constexpr int kFewRows = 128;
+// Up to this mean number of rows in a group, the kernel beats widening the weights into scratch, on an H100.
+inline constexpr int kFewRows = 256;
 
 // x is bfloat16, and the epilogue kStore or kActivate. A row's bits never depend on the other rows.
 void run(void* stream, const RowProduct& product, const Weights& weights);

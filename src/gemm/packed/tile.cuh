@@ -1,6 +1,5 @@
-// What a block of the packed kernel computes: up to 32 or 64 rows of a group by 128 *slots*. A slot is a
-// column of the product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their
-// ups.
+// A tile of the packed kernels: up to 64 rows of a group by 128 *slots*. A slot is a column of the product,
+// and so a *line* of a weight. With a gated activation, 64 gates are followed by their ups.
 #pragma once
 
 #include "gemm/group_walk.cuh"

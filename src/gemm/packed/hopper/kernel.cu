@@ -5,7 +5,7 @@
 //   warps 8-11   copy the rows of x                               row_loaders.cuh
 //   warp 12      draws tiles, and loads their codes by TMA        weight_loaders.cuh
 //   warp 13      loads their scales
-//   warps 14, 15 run the epilogue                                  finisher.cuh
+//   warps 14-15  run the epilogue                                 finisher.cuh
 #include <utility>
 
 #include "cuda/device.h"
@@ -104,8 +104,9 @@ bool supports(const Params& params) {
 
 bool supports(const Params& first, const Params& second) {
   const quant::Format& format = first.weights.first.format;
-  return first.product.groups.progress != nullptr && first.product.gather && !second.product.zero_fill &&
-         format == second.weights.first.format && supports(first) && supports(second);
+  return !first.product.zero_fill && first.product.groups.progress != nullptr && first.product.gather &&
+         !second.product.zero_fill && format == second.weights.first.format && supports(first) &&
+         supports(second);
 }
 
 void run(void* stream, const Params& params) { launch_products(stream, {&params}); }
