@@ -23,9 +23,7 @@ __device__ __forceinline__ uint32_t ld_shared(uint32_t address) {
 }
 
 __device__ __forceinline__ float ld_shared_f32(uint32_t address) {
-  float value;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
-  return value;
+  return __uint_as_float(ld_shared<uint32_t>(address));
 }
 
 __device__ __forceinline__ void st_shared_v2(uint32_t address, float2 value) {

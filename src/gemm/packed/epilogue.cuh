@@ -50,9 +50,11 @@ class Target {
 
 // For a slot of the first half and the same slot of the second. `for_each_row` calls its argument with each
 // of this thread's rows of the tile, and their two sums.
-template <typename ForEachRow>
+template <typename Format, typename ForEachRow>
 __device__ __forceinline__ void finish_slots(const Params& params, const Tile& tile, int slot,
-                                             const Column (&columns)[2], ForEachRow&& for_each_row) {
+                                             ForEachRow&& for_each_row) {
+  const Column columns[2] = {column_of<Format>(params, tile, 0, slot),
+                             column_of<Format>(params, tile, 1, slot)};
   const RowProduct& product = params.product;
   const Line lines[2] = {line_of(params, tile, 0, slot), line_of(params, tile, 1, slot)};
   const auto store_as = [&]<typename T>() {

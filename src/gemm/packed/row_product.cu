@@ -140,9 +140,7 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
 template <typename Format>
 __device__ __forceinline__ void run_epilogue(const Params& params, const Tile& tile, const RowSums* sums) {
   const int slot = threadIdx.x % kHalfSlots;
-  const Column columns[2] = {column_of<Format>(params, tile, 0, slot),
-                             column_of<Format>(params, tile, 1, slot)};
-  finish_slots(params, tile, slot, columns, [&](auto&& finish_row) {
+  finish_slots<Format>(params, tile, slot, [&](auto&& finish_row) {
 #pragma unroll 1
     for (int row = threadIdx.x / kHalfSlots; row < tile.rows; row += kThreads / kHalfSlots)
       finish_row(row, {sums[row][slot], sums[row][slot + kHalfSlots]});

@@ -38,8 +38,8 @@ struct WeightGradient {
   GroupTable groups;
   Matrix x;     // [rows, in]
   Matrix grad;  // [rows, out], of x's type
-  Gathered gathered =
-      Gathered::kNeither;  // which of them has a row for each token instead; none with a recipe
+  // Which of the two has a row for each token instead. With a recipe, neither.
+  Gathered gathered = Gathered::kNeither;
   RowSlots slots;
   MatrixStack out;       // optional, for the first columns of `grad`
   MatrixStack last_out;  // optional, for its last columns

@@ -15,9 +15,7 @@ __device__ __forceinline__ void finish_tiles(const Launch& launch) {
   Ring handed(1);
   for_each_job(launch, [&](const Job& job, const Params& params) {
     const Tile tile{job.tile.group, job.tile.first_row, uniform(job.tile.rows), job.tile.col};
-    const Column columns[2] = {column_of<Format>(params, tile, 0, slot),
-                               column_of<Format>(params, tile, 1, slot)};
-    finish_slots(params, tile, slot, columns, [&](auto&& finish_row) {
+    finish_slots<Format>(params, tile, slot, [&](auto&& finish_row) {
 #pragma unroll 1
       for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
         if (first % kHandedRows == 0) handed.wait(shared.sums_full);
