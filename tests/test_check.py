@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from turnout import _C
-from turnout._batched import switches
+from turnout._rules.batched import switches
 from turnout.check import runner, worker
 from turnout.check.cases import all_cases
 from turnout.check.framework import Case, Floats, UnavailableError

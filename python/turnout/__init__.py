@@ -1,10 +1,12 @@
 """The Mixture-of-Experts layer. The operations are in `turnout.torch` and `turnout.jax`."""
 
-from turnout import _C, _batched
+from turnout import _C, _moved
+from turnout._rules.batched import switches as _switches
 
 __all__ = ["__version__", "force_portable", "set_num_threads", "set_sm_limit", "use_native_mxfp8"]
 
 __version__: str = _C.version()
+_moved.register()
 
 
 def set_sm_limit(limit: int | None) -> None:
@@ -27,4 +29,4 @@ def use_native_mxfp8(on: bool = True) -> None:
 
     This path has been compiled but never run, and other GPUs refuse it. docs/batched.md has its rules.
     """
-    _batched.switches.native_mxfp8 = bool(on)
+    _switches.native_mxfp8 = bool(on)

@@ -17,7 +17,7 @@ from transformers.integrations import moe
 
 import turnout.hf
 from tests.pytorch.checks import assert_close
-from turnout._hf_gates import fused_options
+from turnout.hf._gates import fused_options
 from turnout.torch import experts
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, TOKENS = 4, 16, 24, 2, 19

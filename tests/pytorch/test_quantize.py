@@ -17,7 +17,7 @@ from tests.pytorch.quant_reference import (
     uneven,
 )
 from turnout import _C
-from turnout._quantized_layout import Layout
+from turnout._quant.layout import Layout
 from turnout.torch import Quantized, dequantize, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")

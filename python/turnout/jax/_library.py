@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from turnout._options import check_float_name
+from turnout._rules.options import check_float_name
 from turnout.jax._primitive import Call, Spec, primitive
 
 Arrays = dict[str, Array]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import check_recipe
+from turnout._rules.options import check_recipe
 from turnout.jax._library import Arrays, as_array
 from turnout.jax.quantized import GroupedQuantized, Quantized
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import literal
+from turnout._rules.options import literal
 from turnout.jax._library import Arrays, as_array, differentiable, gradient_specs, known, run, spec
 from turnout.jax._primitive import Spec
 

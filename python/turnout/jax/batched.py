@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout import _batched as rules
-from turnout._batched import Coding, Placement, Recipe
+from turnout._rules import batched as rules
+from turnout._rules.batched import Coding, Placement, Recipe
 from turnout.jax._library import Arrays, as_array, as_arrays, differentiable, run, spec
 from turnout.jax.gemm import grouped_gemm
 from turnout.jax.quant import quantize

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._checkpoint_experts import Framework, read_experts
-from turnout._quantized_files import flatten, unflatten
-from turnout._safetensors import Stored, list_tensors, read_joined
+from turnout._checkpoints.experts import Framework, read_experts
+from turnout._checkpoints.quantized import flatten, unflatten
+from turnout._checkpoints.safetensors import Stored, list_tensors, read_joined
 from turnout.jax._library import float_type
 from turnout.jax.quantized import GroupedQuantized, Quantized
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import check_plan_rows, check_plan_tokens
+from turnout._rules.options import check_plan_rows, check_plan_tokens
 from turnout.jax._library import (
     Arrays,
     Scalar,

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from turnout._options import check_activation_options, check_token_shapes
+from turnout._rules.options import check_activation_options, check_token_shapes
 from turnout.jax._library import (
     Arrays,
     Scalar,

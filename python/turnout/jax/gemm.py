@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._options import check_float_name
+from turnout._rules.options import check_float_name
 from turnout.jax._library import Scalar, as_array, as_arrays, spec, split_scalar
 from turnout.jax._operands import as_weight, output_width, quantized_fields, seed_operands, weight_fields
 from turnout.jax._products import Groups

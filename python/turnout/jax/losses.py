@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import Score, check_given, check_total, count_sequences
+from turnout._rules.options import Score, check_given, check_total, count_sequences
 from turnout.jax._library import (
     Arrays,
     Scalar,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import Mode, check_parallel_options, sender_capacity, shard_capacity
+from turnout._rules.options import Mode, check_parallel_options, sender_capacity, shard_capacity
 from turnout.jax._library import align, known
 from turnout.jax._operands import Weight, as_key, as_weight
 from turnout.jax.dispatch import Plan, combine, dispatch, plan

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._options import blame_split_quantize, signed_seed
-from turnout._quantized_layout import Layout, check_copies, check_rank, choose_block
+from turnout._quant.layout import Layout, check_copies, check_rank, choose_block
+from turnout._rules.options import blame_split_quantize, signed_seed
 from turnout.jax._library import Arrays, Scalar, as_array, known, run, spec, split_scalar
 from turnout.jax.quantized import GroupedQuantized, Quantized
 

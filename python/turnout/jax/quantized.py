@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._quantized_base import Described, Splits
-from turnout._quantized_layout import Layout, Split
-from turnout._quantized_state import (
+from turnout._quant.base import Described, Splits
+from turnout._quant.layout import Layout, Split
+from turnout._quant.state import (
     HEADER,
     Header,
     check_parts,

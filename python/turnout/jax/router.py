@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from turnout._options import Score
+from turnout._rules.options import Score
 from turnout.jax._library import as_arrays, known, spec
 from turnout.jax._routing import as_rows, by_token, choose, like_tokens
 

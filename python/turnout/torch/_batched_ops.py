@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._batched import (
+from turnout._rules.batched import (
     CODING_OF_SCHEME,
     Coding,
     Placement,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from turnout._options import check_token_shapes
+from turnout._rules.options import check_token_shapes
 from turnout.torch._operands import put_quantized, weight_operand
 from turnout.torch._operator import Library, direct_allocator, direct_library, with_its_type
 from turnout.torch.quantized import Quantized

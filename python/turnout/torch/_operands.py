@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._quantized_layout import Layout
+from turnout._quant.layout import Layout
 from turnout.torch._arguments import check_tensor
 from turnout.torch._quant_ops import dequantize_op
 from turnout.torch.quantized import GroupedQuantized, Quantized

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from turnout import _C
-from turnout._options import blame_split_quantize
-from turnout._quantized_layout import Buffer, Layout
+from turnout._quant.layout import Buffer, Layout
+from turnout._rules.options import blame_split_quantize
 from turnout.torch._operator import Library, Operator
 
 _ALIGNMENT = 256

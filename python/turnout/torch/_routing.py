@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import check_total, literal
+from turnout._rules.options import check_total, literal
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._operator import Library, Operator, split_scalar
 

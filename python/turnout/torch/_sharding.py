@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from turnout._options import Mode, check_parallel_options
+from turnout._rules.options import Mode, check_parallel_options
 from turnout.torch.experts import experts
 from turnout.torch.losses import balance_loss
 from turnout.torch.parallel import expert_parallel

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout import _batched as rules
-from turnout._batched import Recipe
+from turnout._rules import batched as rules
+from turnout._rules.batched import Recipe
 from turnout.torch import _batched_ops as ops
 from turnout.torch._arguments import check_devices, check_tensor, check_tensors
 from turnout.torch._training import autocast, check_main_grad

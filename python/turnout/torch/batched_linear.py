@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from turnout._batched import Recipe, check_options
-from turnout._quantized_state import HEADER
+from turnout._quant.state import HEADER
+from turnout._rules.batched import Recipe, check_options
 from turnout.torch._arguments import check_tensor
 from turnout.torch._recipes import quantize_weight
 from turnout.torch._training import draw_as_linear, main_grad_of, weight_shape

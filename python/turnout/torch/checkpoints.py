@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._checkpoint_experts import Framework, read_experts
-from turnout._safetensors import Stored
+from turnout._checkpoints.experts import Framework, read_experts
+from turnout._checkpoints.safetensors import Stored
 from turnout.torch._arguments import check_float_type
 from turnout.torch.quantized import Quantized
 

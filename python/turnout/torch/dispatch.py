@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._options import check_plan_rows, check_plan_tokens
+from turnout._rules.options import check_plan_rows, check_plan_tokens
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._operator import Library, Operator, split_scalar
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import check_activation_options, check_recipe
+from turnout._rules.options import check_activation_options, check_recipe
 from turnout.torch import _experts_ops as ops
 from turnout.torch._arguments import check_tensors
 from turnout.torch._experts_inference import call_directly, flatten_tokens, try_directly

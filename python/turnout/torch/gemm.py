@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import check_recipe
+from turnout._rules.options import check_recipe
 from turnout.torch import _gemm_ops as ops
 from turnout.torch._arguments import check_devices, check_float_type, check_tensors
 from turnout.torch._operands import (

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from turnout._options import check_recipe
+from turnout._rules.options import check_recipe
 from turnout.torch._training import draw_as_linear, main_grad_of, weight_shape
 from turnout.torch.gemm import grouped_gemm
 

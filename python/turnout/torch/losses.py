@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import Score, check_given, count_sequences
+from turnout._rules.options import Score, check_given, count_sequences
 from turnout.torch._arguments import check_tensor
 from turnout.torch._operator import Library, Operator
 from turnout.torch._routing import as_rows, by_token, constant, split_total

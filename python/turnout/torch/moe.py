@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from turnout._options import Mode, Score, check_recipe
+from turnout._rules.options import Mode, Score, check_recipe
 from turnout.torch._load import Load
 from turnout.torch._presets import PRESETS
 from turnout.torch._routing import by_token

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from turnout._options import (
+from turnout._rules.options import (
     Mode,
     check_parallel_options,
     check_token_shapes,

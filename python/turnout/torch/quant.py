@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from turnout._options import signed_seed
-from turnout._quantized_layout import Layout, check_copies, check_rank, choose_block
+from turnout._quant.layout import Layout, check_copies, check_rank, choose_block
+from turnout._rules.options import signed_seed
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._quant_ops import carve, quantize_op
 from turnout.torch.quantized import GroupedQuantized, Quantized

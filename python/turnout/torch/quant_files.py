@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from turnout._quantized_files import flatten, unflatten
-from turnout._safetensors import list_tensors
+from turnout._checkpoints.quantized import flatten, unflatten
+from turnout._checkpoints.safetensors import list_tensors
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
 Saved = Quantized | GroupedQuantized | Tensor

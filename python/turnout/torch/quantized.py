@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from turnout._quantized_base import Described, Splits
-from turnout._quantized_layout import Layout
-from turnout._quantized_state import (
+from turnout._quant.base import Described, Splits
+from turnout._quant.layout import Layout
+from turnout._quant.state import (
     HEADER,
     Header,
     check_parts,

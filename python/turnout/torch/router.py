@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._options import Score, literal
+from turnout._rules.options import Score, literal
 from turnout.torch._arguments import as_integer
 from turnout.torch._operator import Allocator, Library, Operator, allocator, direct_allocator, direct_library
 from turnout.torch._routing import (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from turnout._batched import FORMATS
+from turnout._rules.batched import FORMATS
 from turnout.torch._arguments import as_integer, check_tensor, check_tensors
 from turnout.torch._batched_ops import batches_first, uses_native_mxfp8
 from turnout.torch._operator import Library, Operator

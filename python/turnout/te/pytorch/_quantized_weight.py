@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from turnout._quantized_layout import Layout
+from turnout._quant.layout import Layout
 from turnout.te.pytorch._stacking import stacked
 from turnout.torch import Quantized
 from turnout.torch._recipes import quantize_weight

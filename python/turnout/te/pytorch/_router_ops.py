@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._options import literal
+from turnout._rules.options import literal
 from turnout.torch._operator import Library, Operator
 from turnout.torch._routing import choice_gradients, save_choice, slots_shape
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from turnout._batched import Recipe, check_options
+from turnout._rules.batched import Recipe, check_options
 from turnout.te._unsupported import require
 from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
 from turnout.te.pytorch._quantized_weight import QuantizedWeight

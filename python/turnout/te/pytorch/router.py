@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from turnout._options import check_given
+from turnout._rules.options import check_given
 from turnout.te._router_options import check_score_function, map_form, read_choice
 from turnout.te.pytorch._router_ops import dense_balance_loss, route_dense, router_probabilities
 from turnout.torch._routing import as_rows, by_token, constant, split_total

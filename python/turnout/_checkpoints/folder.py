@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from turnout._safetensors import Entry, PathLike, list_tensors
+from turnout._checkpoints.safetensors import Entry, PathLike, list_tensors
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from turnout._quantized_layout import Layout, Split, locate_splits
+from turnout._quant.layout import Layout, Split, locate_splits
 
 Part = TypeVar("Part")
 

@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from turnout import _hf_mxfp4
-from turnout._hf_gates import fused_options
-from turnout._options import RECIPES
+from turnout._rules.options import RECIPES
+from turnout.hf import _mxfp4
+from turnout.hf._gates import fused_options
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
 from turnout.torch._training import is_autocasting
 
@@ -87,7 +87,7 @@ def _experts_forward(
 
 
 ExpertsInterface.register("turnout", _experts_forward)
-ExpertsInterface.register(_hf_mxfp4.IMPLEMENTATION, _experts_forward)  # For experts that are not packed.
+ExpertsInterface.register(_mxfp4.IMPLEMENTATION, _experts_forward)  # For experts that are not packed.
 for _recipe in RECIPES:
     ExpertsInterface.register(f"turnout_{_recipe}", functools.partial(_experts_forward, recipe=_recipe))
-_hf_mxfp4.register()
+_mxfp4.register()

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from turnout._checkpoint import Checkpoint
-from turnout._quantized_layout import TILE_SIDE
-from turnout._safetensors import Entry, PathLike, Stored, read_joined
+from turnout._checkpoints.folder import Checkpoint
+from turnout._checkpoints.safetensors import Entry, PathLike, Stored, read_joined
+from turnout._quant.layout import TILE_SIDE
 
 _FLOATS = ("float32", "bfloat16", "float16")
 _GPT_OSS_TENSORS = tuple(f"{p}_proj_{t}" for p in ("gate_up", "down") for t in ("blocks", "scales", "bias"))

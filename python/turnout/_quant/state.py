@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout import _C
-from turnout._options import FLOAT_NAMES
-from turnout._quantized_layout import Layout, check_rank, choose_block
+from turnout._quant.layout import Layout, check_rank, choose_block
+from turnout._rules.options import FLOAT_NAMES
 
 VERSION = 1
 HEADER = "turnout_header"

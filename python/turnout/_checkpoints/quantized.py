@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from turnout._quantized_state import HEADER, read_saved_header
+from turnout._quant.state import HEADER, read_saved_header
 
 # Endings that only a quantized tensor's entries have, and one of which it always has.
 _MARKS = (HEADER, "row_data", "col_data")

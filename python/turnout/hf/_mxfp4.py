@@ -10,9 +10,9 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from turnout._checkpoint_experts import check_gpt_oss
-from turnout._quantized_state import layout_of_parts
-from turnout._safetensors import Entry, list_tensors
+from turnout._checkpoints.experts import check_gpt_oss
+from turnout._checkpoints.safetensors import Entry, list_tensors
+from turnout._quant.state import layout_of_parts
 from turnout.torch import Quantized, experts
 from turnout.torch._training import autocast
 

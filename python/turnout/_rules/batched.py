@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from turnout._options import check_float_name, environment_flag
-from turnout._quantized_layout import BLOCKS, Layout
+from turnout._quant.layout import BLOCKS, Layout
+from turnout._rules.options import check_float_name, environment_flag
 
 Recipe = Literal["mxfp8"]
 FORMATS = ("mxfp8", "mxfp8_e5m2")

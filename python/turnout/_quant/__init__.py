@@ -1,0 +1,1 @@
+"""Quantized tensors, apart from any framework: formats, layouts and saved state."""

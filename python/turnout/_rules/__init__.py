@@ -1,0 +1,1 @@
+"""The rules for arguments that every framework's functions share."""
