@@ -1,6 +1,7 @@
 # Each target makes what it needs: an environment in .venv, and a build that is installed into it.
 #   make demo [ARGS="book.txt --steps 500"]   train a small model with turnout and with the stock experts
 #   make test [ARGS="-k router"]              the C++ and Python tests, on the GPU too if there is one
+#   make test-hosts [HOSTS=torchtitan]        the adapters, in pinned releases of the real hosts
 #   make lint                                 formatters, linters and the type checker
 #   make wheel                                a wheel in dist/
 #   make check-wheel [ARGS="bare jax"]        that wheel in new environments, for each of PYTHONS
@@ -13,6 +14,7 @@ VENV ?= .venv
 BUILD ?= build/package
 SANITIZED_BUILD ?= build/sanitized
 TOOLS ?= memcheck initcheck synccheck
+HOSTS ?= $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/requirements.txt))
 
 BIN := $(abspath $(VENV))/bin
 export PYTHON
@@ -33,7 +35,7 @@ BUILD_OPTIONS = --verbose --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 
 C_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test lint wheel check-wheel sanitize-cpu sanitize-gpu install install-with-tests clean
+.PHONY: demo test test-hosts lint wheel check-wheel sanitize-cpu sanitize-gpu install install-with-tests clean
 .NOTPARALLEL:
 
 demo: install
@@ -42,6 +44,9 @@ demo: install
 test: install-with-tests
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest $(ARGS)
+
+test-hosts: install-with-tests
+	for host in $(HOSTS); do tools/test_host.sh $(VENV) $(VENV)/hosts/$$host $$host $(ARGS) || exit; done
 
 # clang-tidy reads the build's compile commands, and takes omp.h from the compiler.
 lint: $(VENV)/has-lint install-with-tests
