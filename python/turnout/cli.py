@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from turnout import _C
-from turnout._rules.options import RECIPES
+from turnout._quant.formats import RECIPES
 
 _PACKAGE = Path(_C.__file__).parent
 _OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "matplotlib")

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal
 
+from turnout._quant.formats import RECIPES
+
 Score = Literal["softmax_topk", "softmax", "sigmoid", "sqrtsoftplus"]
 Mode = Literal["ring", "all_to_all"]
-RECIPES = ("mxfp8", "nvfp4", "fp8", "fp8_block")
 FLOAT_NAMES = ("bfloat16", "float16", "float32")
 
 

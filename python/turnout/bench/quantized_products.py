@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._rules.options import RECIPES
+from turnout._quant.formats import RECIPES
 from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
 from turnout.bench.training import Step

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from turnout._rules.options import RECIPES
+from turnout._quant.formats import RECIPES
 from turnout.check.framework import Arrays, Case, Floats, Framework, Integers
 
 # Of one rounding to the type, or of a float32 sum, on each of the two devices.

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from turnout._rules.options import RECIPES
+from turnout._quant.formats import RECIPES
 from turnout.hf import _mxfp4
 from turnout.hf._gates import fused_options
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan

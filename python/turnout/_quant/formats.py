@@ -1,0 +1,31 @@
+"""The formats and the recipes. `src/quant` has the library's tables of both."""
+
+from typing import Any, NamedTuple
+
+
+class Format(NamedTuple):
+    bits: int
+    blocks: tuple[tuple[int, int] | None, ...]  # The default first. None is one scale for the whole matrix.
+    float_scales: bool = False  # Otherwise they have 8 bits.
+    has_amax: bool = False
+    transposes: bool = True  # Whether the column-wise codes are stored as the transpose of the values.
+
+
+_MXFP8 = Format(8, ((1, 32),), transposes=False)
+_FP8 = Format(8, (None, (1, 128), (128, 128)), float_scales=True)
+FORMATS = {
+    "mxfp8": _MXFP8,
+    "mxfp8_e5m2": _MXFP8,
+    "mxfp4": Format(4, ((1, 32),)),
+    "nvfp4": Format(4, ((1, 16), (16, 16)), has_amax=True),
+    "fp8": _FP8,
+    "fp8_e5m2": _FP8,
+}
+
+# Each recipe's options of `quantize` for a weight.
+RECIPES: dict[str, dict[str, Any]] = {
+    "mxfp8": {"format": "mxfp8"},
+    "nvfp4": {"format": "nvfp4", "block": (16, 16)},
+    "fp8": {"format": "fp8"},
+    "fp8_block": {"format": "fp8", "block": (128, 128), "pow2": True},
+}

@@ -1,0 +1,85 @@
+"""The options of `experts`, as one record for every framework.
+
+An option is named like its field of `turnout_experts_args`, and the record reaches the library whole. So a
+new one needs only its line and its description here.
+"""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
+
+from turnout._rules.options import check_recipe
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class ExpertOptions(TypedDict, total=False):
+    """
+    activation: "swiglu", "swiglu_oai" (GPT-OSS), "geglu" or "geglu_tanh", which are gated; or "gelu",
+        "gelu_tanh", "silu", "relu" or "relu2". GELU is the erf form unless its name ends in "_tanh".
+    alpha: the factor inside the sigmoid of "swiglu_oai", 1.702 by default.
+    limit: clamps gates from above and ups from both sides before a gated activation. By default 7 for
+        "swiglu_oai" and none otherwise.
+    interleaved: gates are the even columns of `w_up` and `b_up`, and ups the odd ones.
+    weight_inputs: the routing weight scales the expert's input (Llama 4) instead of its result.
+    expert_offset: the id of the first of these E experts; an int or a device scalar.
+    recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of every product, unless they
+        are quantized already.
+    batch_invariant: a token's result has the same bits whatever else is in the batch, in training and in
+        inference. The scales of "fp8" and "nvfp4" span tokens, so those recipes are refused with it.
+    """
+
+    # The type, the default, which the library has too, and the field that takes the option as an array.
+    activation: Annotated[str, "swiglu"]
+    alpha: Annotated[float | None, None]
+    limit: Annotated[float | None, None]
+    interleaved: Annotated[bool, False]
+    weight_inputs: Annotated[bool, False]
+    expert_offset: Annotated[int | Any, 0, "expert_offset_tensor"]
+    recipe: Annotated[str | None, None]
+    batch_invariant: Annotated[bool, False]
+
+
+_OPTIONS = {name: get_args(hint) for name, hint in get_type_hints(ExpertOptions, include_extras=True).items()}
+_ARRAY_FIELDS = {name: option[2] if len(option) > 2 else None for name, option in _OPTIONS.items()}
+
+
+def shows_options(function: Function) -> Function:
+    """Spells out a function's `**options` in its signature, and in place of that line of its docstring."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default, *_) in _OPTIONS.items()
+    ]
+    function.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
+    text = inspect.cleandoc(ExpertOptions.__doc__ or "")
+    function.__doc__ = re.sub(
+        r"( *)\*\*options$", lambda line: textwrap.indent(text, line[1]), function.__doc__ or "", flags=re.M
+    )
+    return function
+
+
+def read_options(
+    operation: str, options: Mapping[str, Any], array_type: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The given options as the library's fields: those that are instances of `array_type`, and the others."""
+    arrays, values = {}, {}
+    for name, value in options.items():
+        if name not in _ARRAY_FIELDS:
+            raise TypeError(f"{operation}() got an unexpected keyword argument {name!r}")
+        if value is None:
+            if name == "activation":
+                raise ValueError(f"{operation}: activation must be the name of one, got None")
+        elif _ARRAY_FIELDS[name] is not None and isinstance(value, array_type):
+            arrays[_ARRAY_FIELDS[name]] = value
+        else:
+            values[name] = value
+    for name in ("alpha", "limit"):  # The library checks the rest, but reads 0 as the default.
+        if values.get(name) == 0:
+            raise ValueError(f"{operation}: {name} must be positive, got 0")
+    if "recipe" in values:
+        check_recipe(operation, values["recipe"])
+    return arrays, values
