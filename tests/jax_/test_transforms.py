@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import turnout.jax as tj
 from tests.jax_ import reference
 from tests.jax_.checks import assert_close, in_float64, normal, with_gradients
+from turnout.jax import _private
 
 X = normal(16, 8)
 PARAMETERS = normal(8, 4), normal(4, 8, 16, std=0.3), normal(4, 8, 8, std=0.3)
@@ -160,3 +162,8 @@ with pytest.raises(Exception, match="group_sizes must not be negative"):
 
 def test_calls_run_inside_cuda_graphs(gpu):
     run_python(IN_A_GRAPH, TURNOUT_CHECK="1")
+
+
+@pytest.mark.parametrize("name", _private.NAMES.values())
+def test_jax_still_has(name):
+    assert pkgutil.resolve_name(name) is not None

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from turnout._rules.options import check_float_name
+from turnout.jax import _private
 from turnout.jax._primitive import Call, Spec, primitive
 
 Arrays = dict[str, Array]
@@ -77,7 +78,7 @@ def align(arrays: Arrays) -> Arrays:
 
 def known(operation: str, name: str, option: Any) -> Any:
     """An option as a Python value."""
-    if isinstance(option, jax.core.Tracer):
+    if isinstance(option, _private.Tracer):
         raise TypeError(f"{operation}: {name} must be known while JAX traces, got a traced value")
     return option.item() if getattr(option, "shape", None) == () else option
 

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
-from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
 from turnout import _C
+from turnout.jax import _private
 from turnout.jax._plain import PLAIN_OPERATIONS
 
 _TARGET = "turnout"
@@ -32,6 +31,9 @@ _DLPACK_CODES = {
     "float8_e8m0fnu": 14,
 }
 
+# For the operations that have rules of their own. Their modules fill these in.
+JVP_RULES: dict[str, Callable[..., Any]] = {}
+TRANSPOSE_RULES: dict[str, Callable[..., Any]] = {}
 # No gradient flows back through these.
 _CONSTANT_OPERATIONS = ("plan", "update_bias", "quantize", "dequantize", "convert_scales")
 
@@ -125,7 +127,7 @@ def _no_derivative(primals: Sequence[Array], tangents: Sequence[Any], *, call: C
             f"turnout_{call.operation} has a first derivative in reverse mode, and no other"
         )
     results = primitive(call.operation).bind(*primals, call=call)
-    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [_private.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
 
 
 def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -175,7 +177,7 @@ def _lower_to_library(context: Any, *operands: Any, call: Call, gpu: bool) -> An
     }
     if not gpu:
         attributes["cpu_shares"] = np.int64(context.avals_in[0].sharding.mesh.size or 1)
-    workspace = jax.core.ShapedArray((call.workspace_bytes(context.avals_in, gpu),), np.dtype(np.uint8))
+    workspace = _private.ShapedArray((call.workspace_bytes(context.avals_in, gpu),), np.dtype(np.uint8))
     context = context.replace(avals_out=[*context.avals_out, workspace])
     return list(jax.ffi.ffi_lowering(_TARGET)(context, *operands, **attributes))[:-1]
 
@@ -202,14 +204,12 @@ def primitive(operation: str) -> Primitive:
     new.multiple_results = True
     new.def_impl(_evaluate)
     new.def_abstract_eval(_result_types)
-    ad.primitive_jvps[new] = _no_derivative
-    batching.primitive_batchers[new] = _batch
-    pe.dce_rules[new] = _drop_unused
-    rules: dict[str | None, Callable[..., Any]] = {
-        "cpu": functools.partial(_lower_to_library, gpu=False),
-        "cuda": functools.partial(_lower_to_library, gpu=True),
-        None: mlir.lower_fun(_in_plain_xla, multiple_results=True),
-    }
-    for platform, rule in rules.items():
-        mlir.register_lowering(new, rule, platform=platform)
+    _private.jvp_rules[new] = JVP_RULES.get(operation, _no_derivative)
+    if operation in TRANSPOSE_RULES:
+        _private.transpose_rules[new] = TRANSPOSE_RULES[operation]
+    _private.batching_rules[new] = _batch
+    _private.dce_rules[new] = _drop_unused
+    for platform, gpu in (("cpu", False), ("cuda", True)):
+        _private.register_lowering(new, functools.partial(_lower_to_library, gpu=gpu), platform=platform)
+    _private.register_lowering(new, _private.lower_fun(_in_plain_xla, multiple_results=True))
     return new

@@ -26,7 +26,7 @@ class QuantizedProduct:
     def forward(self, operands: Arrays) -> Arrays:
         return run("grouped_gemm", operands, {"out": self.out}, self.options, ["w"] * self.transpose_w)
 
-    def _input_grad(self, operands: Arrays, grad: Array) -> Array:
+    def _dgrad(self, operands: Arrays, grad: Array) -> Array:
         others = {name: array for name, array in operands.items() if name != "bias"} | {"x": grad}
         options = self.options | {"input_gradient": True, "quantized_w_transposed": None}
         transposed = [] if self.transpose_w else ["w"]
@@ -42,12 +42,12 @@ class QuantizedProduct:
         check_seeded("grouped_gemm", recipe, operands)
         found = {}
         if "x" in operands:
-            found["grad_x"] = self._input_grad(operands, grad.astype(operands["x"].dtype))
+            found["grad_x"] = self._dgrad(operands, grad.astype(operands["x"].dtype))
         if "w" in operands:
             w, seed = operands["w"], _starting_with(operands, "seed_")
             by_recipe = Groups(groups.operands | seed, groups.options | {"recipe": recipe}, self.transpose_w)
             rows = plain_rows(operands, self.options, w.dtype)
-            found["grad_w"] = by_recipe.weight_grad(rows, grad.astype(w.dtype), w)
+            found["grad_w"] = by_recipe.wgrad(rows, grad.astype(w.dtype), w)
         if "bias" in operands:
             found["grad_bias"] = groups.bias_grad(grad, operands["bias"])
         return found

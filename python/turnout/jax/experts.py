@@ -1,14 +1,15 @@
 """The expert MLP."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
+import numpy as np
 from jax import Array
 
-from turnout._rules.options import check_activation_options, check_token_shapes
+from turnout._rules.experts import ExpertOptions, read_options, shows_options
+from turnout._rules.options import check_token_shapes
 from turnout.jax._library import (
     Arrays,
-    Scalar,
     as_array,
     as_arrays,
     differentiable,
@@ -17,7 +18,6 @@ from turnout.jax._library import (
     like,
     run,
     spec,
-    split_scalar,
 )
 from turnout.jax._operands import Weight, as_weight, check_seeded, output_width, seed_operands, weight_fields
 from turnout.jax._primitive import Spec
@@ -45,10 +45,10 @@ class _Passes:
         return self._run("experts", layer, {"out": like(layer["x"]), "preactivation": preactivation})
 
     def backward(self, layer: Arrays, results: Arrays, grads: Arrays) -> Arrays:
-        check_seeded("experts", self.options["recipe"], layer)
+        check_seeded("experts", self.options.get("recipe"), layer)
         down = ["preactivation", "w_down", "b_down"]
         up = ["x", "w_up", "w_gate", "b_up"]
-        (up if self.options["weight_inputs"] else down).append("weights")
+        (up if self.options.get("weight_inputs") else down).append("weights")
         operands = layer | {"preactivation": results["preactivation"], "grad_out": grads["out"]}
         found = self._run("experts_down_backward", operands, gradient_specs(operands, *down))
         operands = layer | {"grad_preactivation": found["grad_preactivation"]}
@@ -71,6 +71,7 @@ def token_rows(operation: str, x: Array, ids: Array, weights: Array) -> Arrays:
     return {name: flat(array) for name, array in arrays.items()}
 
 
+@shows_options
 def experts(
     x: Array,
     ids: Array,
@@ -80,16 +81,9 @@ def experts(
     *,
     b_up: Array | None = None,
     b_down: Array | None = None,
-    activation: str = "swiglu",
-    alpha: float | None = None,
-    limit: float | None = None,
-    interleaved: bool = False,
-    weight_inputs: bool = False,
-    expert_offset: Scalar = 0,
-    batch_invariant: bool = False,
     transpose_w: bool = False,
-    recipe: str | None = None,
     key: Array | None = None,
+    **options: Unpack[ExpertOptions],
 ) -> Array:
     """Each token's weighted sum of its experts' MLPs, with the shape of x.
 
@@ -104,36 +98,19 @@ def experts(
             and gets no gradient.
         b_up: [E, 2n], or [E, n] when not gated.
         b_down: [E, d].
-        activation: the gated "swiglu", "swiglu_oai" and "geglu"; or "gelu", "silu", "relu" and "relu2".
-        alpha: the factor in the sigmoid of "swiglu_oai".
-        limit: clamps the inputs of a gated activation.
-        interleaved: gates are the even columns of `w_up` and `b_up`.
-        weight_inputs: the routing weight scales the expert's input instead of its result.
-        expert_offset: the id of the first of these E experts; an int or a traced scalar.
-        batch_invariant: a token's result has the same bits in any batch, in training and in inference.
         transpose_w: all of `w_up` and `w_down` are [E, out, in]. Nothing is copied.
-        recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of every product.
         key: the PRNG key by which "nvfp4" rounds gradients. Its backward pass needs one, new at each step.
+        **options
     """
-    alpha, limit = known("experts", "alpha", alpha), known("experts", "limit", limit)
-    check_activation_options(activation, alpha, limit)
-    options, offset = split_scalar("expert_offset", expert_offset)
-    options |= {
-        "activation": activation,
-        "alpha": alpha,
-        "limit": limit,
-        "interleaved": interleaved,
-        "weight_inputs": weight_inputs,
-        "batch_invariant": batch_invariant,
-        "recipe": recipe,
-    }
-    layer = token_rows("experts", x, ids, weights) | as_arrays("experts", b_up=b_up, b_down=b_down)
-    layer |= offset | seed_operands("experts", recipe, key)
+    static = {name: known("experts", name, options.get(name)) for name in ("alpha", "limit")}
+    arrays, fields = read_options("experts", {**options, **static}, (Array, np.ndarray))
+    layer = token_rows("experts", x, ids, weights) | as_arrays("experts", b_up=b_up, b_down=b_down, **arrays)
+    layer |= seed_operands("experts", fields.get("recipe"), key)
     width = 0
     for name, given in (_up_weights(w_up) | {"w_down": w_down}).items():
         w = as_weight("experts", name, given)
         operands, described = weight_fields("experts", name, w, transpose_w)
-        layer, options = layer | operands, options | described
+        layer, fields = layer | operands, fields | described
         width += 0 if name == "w_down" else output_width(w, transpose_w)
-    passes = _Passes(options, bool(transpose_w), width)
+    passes = _Passes(fields, bool(transpose_w), width)
     return differentiable(layer, passes.infer, passes.backward, passes.forward)["out"].reshape(x.shape)

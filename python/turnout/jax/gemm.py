@@ -54,7 +54,7 @@ def grouped_gemm(
     if out_dtype is None:
         out_dtype = w.dtype if isinstance(x, GroupedQuantized) and isinstance(w, Array) else x.dtype
     if recipe is None and isinstance(x, Array) and isinstance(w, Array):
-        return Groups(groups, options, transpose_w).product(x, w, operands.get("bias"), out_dtype)
+        return Groups(groups, options, transpose_w).fprop(x, w, operands.get("bias"), out_dtype)
 
     x_operands, x_options = ({"x": x}, {}) if isinstance(x, Array) else quantized_fields(operation, "x", x)
     w_operands, w_options = weight_fields(operation, "w", w, transpose_w)
@@ -84,10 +84,10 @@ def ragged_dot(
 ) -> Array:
     """`jax.lax.ragged_dot`: `lhs` [M, K] by `rhs` [G, K, N] in groups of `group_sizes` rows, as [M, N].
 
-    Operands are promoted to one type, which is bfloat16, float16 or float32. Products are exact and sums
-    float32, so `precision` has no effect. With `group_offset` (a scalar, or of shape [1]), `group_sizes`
-    covers all groups and `rhs` holds G of them, from that one on. Rows of no such group are zero.
-    The order of a sum cannot be chosen.
+    Operands are promoted to one type, which is bfloat16, float16 or float32. Products are exact and
+    accumulators float32, so `precision` has no effect. With `group_offset` (a scalar, or of shape [1]),
+    `group_sizes` covers all groups and `rhs` holds G of them, from that one on. Rows of no such group are
+    zero. The order of a sum cannot be chosen.
     """
     operation = "ragged_dot"
     if reduction_order is not None:

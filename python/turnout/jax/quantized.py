@@ -281,7 +281,7 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
 
     @property
     def offsets(self) -> Array:
-        """int32 [2, splits + 1]: the first row and first slot of each split, and the ends."""
+        """int32 [2, splits + 1]: each split's first row and first run of 128 rows, and the ends."""
         return jnp.asarray(self._buffers["offsets"])
 
     @property

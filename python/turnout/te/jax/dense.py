@@ -82,7 +82,7 @@ def grouped_gemm(
     operands = {"group_sizes": sizes} | seed_operands(operation, quantizers.recipe, quantizers.key)
     check_seeded(operation, quantizers.recipe, operands)
     groups = Groups(operands, {"recipe": quantizers.recipe}, False)
-    return groups.weight_grad(x, y, spec((sizes.size, x.shape[1], y.shape[1]), dtype))
+    return groups.wgrad(x, y, spec((sizes.size, x.shape[1], y.shape[1]), dtype))
 
 
 def grouped_dense(
