@@ -49,6 +49,15 @@ def test_pytorchs_files_open_and_are_written_again_as_they_were(device, tmp_path
         np.testing.assert_array_equal(got[name], array, name, strict=True)
 
 
+def test_plain_arrays_of_every_kind_come_back(cpu, tmp_path):
+    types = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "bfloat16", "bool", "int8", "complex64"]
+    want = {f"{t}{shape}": np.ones(shape, t) for t in types for shape in ((), (0, 2), (3, 2))}
+    tj.save_quantized(want, tmp_path / "file")
+    for name, array in tj.load_quantized(tmp_path / "file").items():
+        np.testing.assert_array_equal(array, want.pop(name), strict=True)
+    assert not want
+
+
 def test_errors_name_the_tensor(cpu, tmp_path):
     quantized, path = tj.quantize(normal(4, 32), "nvfp4"), tmp_path / "file"
     state = quantized.state_dict("w.")

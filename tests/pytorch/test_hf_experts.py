@@ -17,6 +17,7 @@ from transformers.integrations import moe
 
 import turnout.hf
 from tests.pytorch.checks import assert_close
+from turnout.hf import _private
 from turnout.hf._gates import fused_options
 from turnout.torch import experts
 
@@ -140,6 +141,18 @@ def test_other_activations(name, act_fn, device):
     module = build(name)
     module.act_fn = ACT2FN[act_fn]
     assert_matches(module, "eager", device)
+
+
+@pytest.mark.parametrize("name", _private.NAMES)
+def test_transformers_still_has_the_private_name(name):
+    assert getattr(_private, name) is not None
+
+
+def test_transformers_still_has_the_private_attributes():
+    module = build("Qwen3MoeExperts")
+    assert hasattr(transformers.Qwen3MoeConfig(), _private.IMPLEMENTATION)
+    assert hasattr(module, _private.GATE)
+    assert not hasattr(module, "has_post_expert_norm") or _private.POST_NORM in inspect.getsource(moe)
 
 
 def halved(function):

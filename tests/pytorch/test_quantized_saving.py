@@ -1,10 +1,12 @@
 import copy
 import io
 import json
+import resource
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tests.pytorch.quant_reference import assert_equal, assert_same, uneven
@@ -151,6 +153,20 @@ def test_another_kind_of_file_is_refused(tmp_path, contents, message):
     (tmp_path / "file").write_bytes(contents)
     with pytest.raises(ValueError, match=message):
         load_quantized(tmp_path / "file")
+
+
+def test_a_save_that_fails_half_way_leaves_the_old_file(tmp_path):
+    old, path = quantize(uneven(2, 32), "mxfp8"), tmp_path / "file"
+    save_quantized({"w": old}, path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))  # As if the disk filled up.
+    try:
+        with pytest.raises(SafetensorError, match="too large"):
+            save_quantized({"w": torch.zeros(2**21)}, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same(load_quantized(path)["w"], old)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_names_that_would_not_load_again_are_refused(tmp_path):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from turnout._checkpoints.folder import Checkpoint
-from turnout._checkpoints.safetensors import Entry, PathLike, Stored, read_joined
+from turnout._checkpoints.safetensors import Entry, Library, PathLike
 from turnout._quant.layout import TILE_SIDE
 
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -23,14 +23,16 @@ _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 class Framework(NamedTuple):
     """How a framework makes arrays and `Quantized` weights."""
 
-    array: Callable[[Stored, Any], Any]
-    """Converts to the type that it is given, unless that is None."""
+    library: Library
+    stack: Callable[[list[Any]], Any]
+    array: Callable[[Any, Any], Any]
+    """Moves an array from the host, and converts it to the type that it is given, unless that is None."""
     from_parts: Callable[..., Any]
     float32: Any
     dtype: Any
     """Of the activations."""
 
-    def weight(self, format: str, codes: Stored, scales: Stored, **options: Any) -> Any:
+    def weight(self, format: str, codes: Any, scales: Any, **options: Any) -> Any:
         """[E, in, out], from codes [E, out, in]."""
         scale = self.array(scales, self.float32 if format == "fp8" else None)
         parts = (format, self.array(codes, None), scale)
@@ -121,16 +123,13 @@ def _gpt_oss(
     _refuse_unknown(names, [prefix + name for name in _GPT_OSS_TENSORS])
     chosen = _choose(experts, count)
 
-    def read(name: str) -> Stored:
-        entry = checkpoint[prefix + name]
-        each = (entry.end - entry.begin) // max(count, 1)
-        run = entry._replace(begin=entry.begin + chosen.start * each, end=entry.begin + chosen.stop * each)
-        return read_joined([run], (len(chosen), *entry.shape[1:]))
+    def read(name: str) -> Any:
+        return framework.stack(list(checkpoint[prefix + name].read()[chosen.start : chosen.stop]))
 
     arguments: dict[str, Any] = {"activation": "swiglu_oai", "interleaved": True}
     for role, name in (("up", "gate_up_proj"), ("down", "down_proj")):
         blocks = read(f"{name}_blocks")
-        codes = blocks._replace(shape=(*blocks.shape[:2], 16 * blocks.shape[2]))
+        codes = blocks.reshape(*blocks.shape[:2], -1)
         arguments[f"w_{role}"] = framework.weight("mxfp4", codes, read(f"{name}_scales"))
         arguments[f"b_{role}"] = framework.array(read(f"{name}_bias"), framework.dtype)
     for option in ("alpha", "limit"):
@@ -186,15 +185,12 @@ class _SeparateExperts:
 
     def _stack(
         self, projections: list[str], tensor: str, dtypes: Sequence[str], *shapes: tuple[int, ...]
-    ) -> Stored:
+    ) -> Any:
         """[E, the projections' rows, ...]. The first of `shapes` is how a tensor counts."""
         dtype = _check(self._first(projections[0], tensor), dtypes, *shapes).dtype
-        entries = [
-            _check(self.checkpoint[f"{self.prefix}{expert}.{projection}.{tensor}"], [dtype], *shapes)
-            for expert in self.chosen
-            for projection in projections
-        ]
-        return read_joined(entries, (len(self.chosen), len(projections) * shapes[0][0], *shapes[0][1:]))
+        names = [f"{self.prefix}{expert}.{part}.{tensor}" for expert in self.chosen for part in projections]
+        each = [_check(self.checkpoint[name], [dtype], *shapes).read().reshape(shapes[0]) for name in names]
+        return self.framework.stack(each).reshape(len(self.chosen), -1, *shapes[0][1:])
 
     def _nvfp4(self, projections: list[str], rows: int, cols: int) -> Any:
         layout, framework = self.layout, self.framework
@@ -235,7 +231,7 @@ def read_experts(
     path: PathLike, layer: int | str, experts: range | None, framework: Framework
 ) -> dict[str, Any]:
     """What `load_experts` returns."""
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, framework.library)
     prefix = _find_prefix(checkpoint, layer)
     names = [name for name in checkpoint.shard_of if name.startswith(prefix)]
     if any(prefix + name in checkpoint for name in _GPT_OSS_TENSORS):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from turnout._checkpoints.safetensors import Entry, PathLike, list_tensors
+from turnout._checkpoints.safetensors import Entry, File, Library, PathLike
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -39,9 +39,9 @@ def _files_in(folder: Path) -> list[Path]:
 class Checkpoint:
     """Opens a shard only when one of its tensors is asked for, so the others need not be there."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, library: Library) -> None:
         self.path = Path(path)
-        self._list_tensors = functools.cache(list_tensors)
+        self._list_tensors = functools.cache(lambda file: File(file, library).entries())
         files = _files_in(self.path) if self.path.is_dir() else [self.path]
         is_index = files[0].suffix.lower() == ".json"
         self.shard_of = _read_index(files[0]) if is_index else self._scan(files)

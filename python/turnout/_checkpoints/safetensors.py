@@ -1,99 +1,74 @@
-"""Reads safetensors files with no framework, and says what is wrong with one by tensor."""
+"""Opens safetensors files through the `safetensors` package, whose errors it makes specific."""
 
+import functools
 import json
-import math
 import os
-from collections.abc import Sequence
+import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 PathLike = str | os.PathLike[str]
+Library = Literal["pt", "numpy"]
 
 _LENGTH_BYTES = 8
-_LONGEST_INDEX = 100_000_000  # The format's own limit.
-# The name that PyTorch and JAX both have for a type, and its bytes.
-_TYPES = {
-    "BOOL": ("bool", 1),
-    "BF16": ("bfloat16", 2),
-    "C64": ("complex64", 8),
-    "F8_E4M3": ("float8_e4m3fn", 1),
-    "F8_E5M2": ("float8_e5m2", 1),
-    "F8_E8M0": ("float8_e8m0fnu", 1),
-    **{f"F{bits}": (f"float{bits}", bits // 8) for bits in (16, 32, 64)},
-    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-}
+_KINDS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
+_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 
 
 class Entry(NamedTuple):
-    """Where a tensor lies. `begin` and `end` count bytes from the start of the file."""
+    """A tensor that has not been read. `dtype` is the name that PyTorch and JAX both have for its type."""
 
     name: str
-    path: Path
     dtype: str
     shape: tuple[int, ...]
-    begin: int
-    end: int
+    file: "File"
+
+    def read(self) -> Any:
+        """A tensor or NumPy array on the host, which may be a view of the file."""
+        if self.file.library == "pt" or self.dtype not in _FLOAT8.values():
+            return self.file.handle.get_tensor(self.name)
+        import numpy as np  # The package gives NumPy no 8-bit floats, so their bytes are mapped here.
+
+        return np.memmap(self.file.path, self.dtype, "r", self.file.byte_ranges[self.name][0], self.shape)
 
 
-class Stored(NamedTuple):
-    """A contiguous tensor in host memory."""
+class File:
+    def __init__(self, path: PathLike, library: Library) -> None:
+        from safetensors import SafetensorError, safe_open
 
-    dtype: str
-    shape: tuple[int, ...]
-    data: bytearray
+        self.path, self.library = Path(path), library
+        try:
+            self.handle = safe_open(path, library)
+        except SafetensorError as error:
+            raise ValueError(f"{path} {self._fault()} ({error})") from None
 
+    def entries(self) -> dict[str, Entry]:
+        return {name: self._entry(name) for name in self.handle.offset_keys()}
 
-def _entry(name: str, path: Path, fields: dict[str, Any], data_start: int) -> Entry:
-    shape, (begin, end) = tuple(fields["shape"]), fields["data_offsets"]
-    dtype, size = _TYPES.get(fields["dtype"], (fields["dtype"], None))
-    are_counts = all(type(number) is int and number >= 0 for number in (*shape, begin, end))
-    if not are_counts or (size and end - begin != size * math.prod(shape)):
-        raise ValueError(f"{name} is {dtype} {list(shape)} in bytes {begin} to {end}")
-    return Entry(name, path, dtype, shape, data_start + begin, data_start + end)
+    def _entry(self, name: str) -> Entry:
+        stored = self.handle.get_slice(name)
+        code = stored.get_dtype()
+        dtype = _FLOAT8.get(code) or re.sub(r"^(B?F|I|U)(?=\d+$)", lambda kind: _KINDS[kind[0]], code)
+        return Entry(name, dtype, tuple(stored.get_shape()), self)
 
+    @functools.cached_property
+    def byte_ranges(self) -> dict[str, list[int]]:
+        with self.path.open("rb") as file:
+            fields = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            fields.pop("__metadata__", None)
+            return {name: [file.tell() + at for at in own["data_offsets"]] for name, own in fields.items()}
 
-def list_tensors(path: PathLike) -> dict[str, Entry]:
-    """Raises a ValueError unless the file is safetensors and holds all the bytes of every tensor."""
-    size = Path(path).stat().st_size
-    with open(path, "rb") as file:
-        start = file.read(_LENGTH_BYTES + 1)
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    def _fault(self) -> str:
+        with self.path.open("rb") as file:
+            start, size = file.read(_LENGTH_BYTES + 1), self.path.stat().st_size
         if start.startswith(b"version "):
-            raise ValueError(f"{path} is a Git LFS pointer, not the safetensors file that it stands for")
-        if len(start) > _LENGTH_BYTES and (length > _LONGEST_INDEX or not start.endswith(b"{")):
-            raise ValueError(f"{path} is not a safetensors file: it starts with {start!r}")
-        if size <= _LENGTH_BYTES or size < _LENGTH_BYTES + length:
-            raise ValueError(
-                f"{path} is truncated: it ends at byte {size}, before the end of its list of tensors"
-            )
-        file.seek(_LENGTH_BYTES)
-        text = file.read(length)
-    try:
-        entries = {
-            name: _entry(name, Path(path), fields, _LENGTH_BYTES + length)
-            for name, fields in json.loads(text).items()
-            if name != "__metadata__"
-        }
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: its list of tensors cannot be read ({error!r})") from None
-    if cut := sorted((entry.end, name) for name, entry in entries.items() if entry.end > size):
-        later = f", and {len(cut) - 1} more tensors after it" if len(cut) > 1 else ""
-        raise ValueError(f"{path} is truncated: it lacks {cut[0][0] - size} bytes of {cut[0][1]}{later}")
-    return entries
-
-
-def read_joined(entries: Sequence[Entry], shape: Sequence[int]) -> Stored:
-    """Tensors of one type, one after the other, as one of `shape`. Each byte is copied once."""
-    if entries[0].dtype not in dict(_TYPES.values()):
-        raise ValueError(f"{entries[0].name} has the type {entries[0].dtype}, which turnout does not read")
-    data = bytearray(sum(entry.end - entry.begin for entry in entries))
-    rest = memoryview(data)
-    for entry in entries:
-        length = entry.end - entry.begin
-        with entry.path.open("rb") as file:
-            file.seek(entry.begin)
-            if file.readinto(rest[:length]) != length:
-                raise ValueError(f"{entry.path} is truncated: it ends inside {entry.name}")
-        rest = rest[length:]
-    return Stored(entries[0].dtype, tuple(shape), data)
+            return "is a Git LFS pointer, not the safetensors file that it stands for"
+        if start[_LENGTH_BYTES:] not in (b"", b"{"):
+            return f"is not a safetensors file: it starts with {start!r}"
+        if size < _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little"):
+            return f"is truncated: it ends at byte {size}, before the end of its list of tensors"
+        try:
+            cut = sorted((end - size, name) for name, (_, end) in self.byte_ranges.items() if end > size)
+        except (LookupError, TypeError, ValueError):
+            return "is damaged: its list of tensors cannot be read"
+        return f"is truncated: it lacks {cut[0][0]} bytes of {cut[0][1]}" if cut else "is damaged"

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from turnout._quant.formats import RECIPES
-from turnout.hf import _mxfp4
+from turnout.hf import _mxfp4, _private
 from turnout.hf._gates import fused_options
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
 from turnout.torch._training import is_autocasting
@@ -53,11 +53,11 @@ def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor, recipe: str |
     (w_up, b_up), (w_down, b_down) = _projections(module)
     slots = plan(ids, w_up.shape[0])
     rows = grouped_gemm(dispatch(x, slots), w_up, slots.group_sizes, bias=b_up, recipe=recipe)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = getattr(module, _private.GATE)(rows) if module.has_gate else module.act_fn(rows)
     rows = grouped_gemm(rows, w_down, slots.group_sizes, bias=b_down, recipe=recipe)
     if _has_norm(module):
         expert_of_row = ids.flatten()[slots.order].clamp(0, w_up.shape[0] - 1)
-        rows = module._apply_post_expert_norm(rows, expert_of_row)
+        rows = getattr(module, _private.POST_NORM)(rows, expert_of_row)
     return combine(rows, slots, weights)
 
 

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+
+from turnout.hf import _private
+from turnout.torch import _private as torch_private
 
 
 class _Gate(NamedTuple):
@@ -71,7 +73,7 @@ def _computes(function: FunctionType, gate: _Gate) -> bool:
     alpha, limit = 1.3, 2.5
     known = {gate.alpha: alpha, gate.limit: limit, "act_fn" if gate.uses_act_fn else None: torch.atan}
     stand_in = SimpleNamespace(**{name: value for name, value in known.items() if name})
-    with _disable_current_modes():
+    with torch_private.disable_current_modes():
         values = torch.tensor([-1e4, -3, -0.7, 0.2, 1.1, 4, 1e4], dtype=torch.float64, device="cpu")
         gate_up = torch.cartesian_prod(values, values, values, values)
         try:
@@ -116,7 +118,7 @@ def fused_options(module: nn.Module) -> dict[str, Any] | None:
         activation = _activation(module.act_fn)
         return {"activation": activation} if activation else None
 
-    function = _method(module, "_apply_gate")
+    function = _method(module, _private.GATE)
     gate = _GATES.get(_gate_name(function)) if function else None
     if gate is None:
         return None

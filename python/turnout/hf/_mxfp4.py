@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from turnout._checkpoints.experts import check_gpt_oss
-from turnout._checkpoints.safetensors import Entry, list_tensors
+from turnout._checkpoints.safetensors import Entry, File
 from turnout._quant.state import layout_of_parts
+from turnout.hf import _private
 from turnout.torch import Quantized, experts
 from turnout.torch._training import autocast
 
@@ -44,7 +43,7 @@ class PackedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         """[T, d] from tokens [T, d] and their choices [T, k]."""
-        if (implementation := self.config._experts_implementation) != IMPLEMENTATION:
+        if (implementation := getattr(self.config, _private.IMPLEMENTATION)) != IMPLEMENTATION:
             raise ValueError(
                 f"turnout.hf: packed MXFP4 experts need experts_implementation={IMPLEMENTATION!r}, got "
                 f"{implementation!r}. For any other, load the model again with that one"
@@ -78,10 +77,10 @@ class PackedQuantizer(HfQuantizer):
     ) -> None:
         # transformers would only warn of a missing tensor, and leave it uninitialized.
         files = [file for file in checkpoint_files or () if str(file).endswith(".safetensors")]
-        stored = {name: entry for file in files for name, entry in list_tensors(file).items()}
+        stored = {name: entry for file in files for name, entry in File(file, "pt").entries().items()}
         skipped = getattr(self.quantization_config, "modules_to_not_convert", None)
         for name, module in list(model.named_modules()):
-            if type(module).__name__ == "GptOssExperts" and should_convert_module(name, skipped):
+            if type(module).__name__ == "GptOssExperts" and _private.should_convert_module(name, skipped):
                 if files:
                     check_gpt_oss(functools.partial(_find, stored, name, model.base_model_prefix))
                 model.set_submodule(name, PackedExperts(module))
@@ -103,7 +102,7 @@ class PackedQuantizer(HfQuantizer):
         return True
 
 
-_Stock: Any = AUTO_QUANTIZER_MAPPING["mxfp4"]
+_Stock: Any = _private.quantizers["mxfp4"]
 
 
 class _Undecided(_Stock):  # type: ignore[misc]
@@ -115,7 +114,7 @@ class _Undecided(_Stock):  # type: ignore[misc]
 
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         environment = self.__dict__.pop("_environment", ((), {}))
-        is_wanted = model.config._experts_implementation == IMPLEMENTATION
+        is_wanted = getattr(model.config, _private.IMPLEMENTATION) == IMPLEMENTATION
         is_packed = self.pre_quantized and not self.quantization_config.dequantize
         is_ours = is_wanted and is_packed and model.config.model_type == "gpt_oss"
         self.__class__ = PackedQuantizer if is_ours else _Stock  # type: ignore[assignment]
@@ -124,4 +123,4 @@ class _Undecided(_Stock):  # type: ignore[misc]
 
 
 def register() -> None:
-    AUTO_QUANTIZER_MAPPING["mxfp4"] = _Undecided
+    _private.quantizers["mxfp4"] = _Undecided

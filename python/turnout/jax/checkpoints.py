@@ -13,15 +13,14 @@ from jax.typing import DTypeLike
 
 from turnout._checkpoints.experts import Framework, read_experts
 from turnout._checkpoints.quantized import flatten, unflatten
-from turnout._checkpoints.safetensors import Stored, list_tensors, read_joined
+from turnout._checkpoints.safetensors import File
 from turnout.jax._library import float_type
 from turnout.jax.quantized import GroupedQuantized, Quantized
 
 Saved = Quantized | GroupedQuantized | Array
 
 
-def _array(stored: Stored, dtype: DTypeLike | None, device: Any) -> Array:
-    values = np.frombuffer(stored.data, jnp.dtype(stored.dtype)).reshape(stored.shape)
+def _array(values: Any, dtype: DTypeLike | None, device: Any) -> Array:
     array: Array = jax.device_put(values if dtype is None else values.astype(dtype, copy=False), device)
     return array
 
@@ -52,12 +51,12 @@ def load_experts(
         Block FP8 gives a (gate, up) pair where 128 does not divide n.
     """
     dtype = float_type("load_experts", dtype)
-    array = functools.partial(_array, device=device)
-    return read_experts(path, layer, experts, Framework(array, Quantized.from_parts, jnp.float32, dtype))
+    parts = (functools.partial(_array, device=device), Quantized.from_parts, jnp.float32, dtype)
+    return read_experts(path, layer, experts, Framework("numpy", np.stack, *parts))
 
 
 def save_quantized(tensors: Mapping[str, Saved], path: str | os.PathLike[str]) -> None:
-    """Write quantized and plain arrays, by name, as `turnout.torch` does. It needs `safetensors`."""
+    """Write quantized and plain arrays, by name, as `turnout.torch` does."""
     from safetensors.numpy import save_file
 
     flat = flatten(tensors, (Array, np.ndarray), (Quantized, GroupedQuantized))
@@ -66,11 +65,9 @@ def save_quantized(tensors: Mapping[str, Saved], path: str | os.PathLike[str]) -
 
 def load_quantized(path: str | os.PathLike[str], device: Any = None) -> dict[str, Saved]:
     """What either framework's `save_quantized` wrote. A damaged file's error names the tensor."""
-    entries = list_tensors(path)
+    entries = File(path, "numpy").entries()
     try:
-        flat = {
-            name: _array(read_joined([entry], entry.shape), None, device) for name, entry in entries.items()
-        }
+        flat = {name: _array(np.array(entry.read()), None, device) for name, entry in entries.items()}
         return unflatten(flat, Quantized, GroupedQuantized)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None

@@ -1,22 +1,13 @@
 """Quantized experts from other libraries' checkpoints."""
 
-import functools
 import os
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from turnout._checkpoints.experts import Framework, read_experts
-from turnout._checkpoints.safetensors import Stored
 from turnout.torch._arguments import check_float_type
 from turnout.torch.quantized import Quantized
-
-
-def _tensor(stored: Stored, dtype: torch.dtype | None, device: torch.device | str | int) -> Tensor:
-    own = getattr(torch, stored.dtype)
-    flat = torch.frombuffer(stored.data, dtype=own) if stored.data else torch.empty(0, dtype=own)
-    return flat.view(stored.shape).to(dtype or own).to(device)
 
 
 def load_experts(
@@ -44,5 +35,5 @@ def load_experts(
         unless the activation is "swiglu". Block FP8 gives a (gate, up) pair where 128 does not divide n.
     """
     check_float_type("load_experts", "dtype", dtype)
-    tensor = functools.partial(_tensor, device=device)
-    return read_experts(path, layer, experts, Framework(tensor, Quantized.from_parts, torch.float32, dtype))
+    parts = (lambda host, to: host.to(dtype=to).to(device), Quantized.from_parts, torch.float32, dtype)
+    return read_experts(path, layer, experts, Framework("pt", torch.stack, *parts))

@@ -1,4 +1,4 @@
-"""Quantized tensors in safetensors files. These functions need the `safetensors` package."""
+"""Quantized tensors in safetensors files."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoints.quantized import flatten, unflatten
-from turnout._checkpoints.safetensors import list_tensors
+from turnout._checkpoints.safetensors import File
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
 Saved = Quantized | GroupedQuantized | Tensor
@@ -31,12 +31,9 @@ def load_quantized(
     path: str | os.PathLike[str], device: torch.device | str | int = "cpu"
 ) -> dict[str, Saved]:
     """What `save_quantized` wrote, on `device`. A truncated or incomplete file's error names the tensor."""
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    list_tensors(path)  # The library would say that the file is damaged, but not where.
+    entries = File(path, "pt").entries()
     try:
-        loaded = unflatten(load_file(path), Quantized, GroupedQuantized)
-    except (SafetensorError, TypeError, ValueError) as error:
+        loaded = unflatten({name: own.read() for name, own in entries.items()}, Quantized, GroupedQuantized)
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
     return {name: value.to(device) for name, value in loaded.items()}
