@@ -1,0 +1,100 @@
+/* The expert MLP: sort, gather, two grouped products around an activation, and the weighted sum.
+ *
+ *   out[t] = sum over j of weights[t, j] * (activation(x[t] w_up[e] + b_up[e]) w_down[e] + b_down[e]),
+ *
+ * where e = ids[t, j] - expert_offset. A slot whose e is not one of the L local experts is dropped: it adds
+ * nothing and gets no gradient. T is the number of tokens, d their width, n an expert's width and k the
+ * choices per token; h is 2n if the activation is gated and n otherwise. Limits: 8192 local experts, and T *
+ * k and each dimension below 2^31.
+ *
+ * To train, call turnout_experts with `preactivation`, and later turnout_experts_down_backward and
+ * turnout_experts_up_backward with the same layer. The backward pass comes in two halves so that the caller
+ * can free `preactivation` before it allocates the largest gradient. Each function ignores the others'
+ * fields.
+ * To lower the peak further, ask the up half for grad_x first and for the other gradients in a second call.
+ */
+#ifndef TURNOUT_EXPERTS_H_
+#define TURNOUT_EXPERTS_H_
+
+#include "turnout/core.h"
+#include "turnout/quant.h"
+
+/* With g = min(gate, limit) and u = clamp(up, -limit, limit). GELU is the erf form. */
+typedef enum turnout_activation {
+  TURNOUT_ACTIVATION_SWIGLU = 0,     /* silu(g) * u */
+  TURNOUT_ACTIVATION_SWIGLU_OAI = 1, /* g * sigmoid(alpha * g) * (u + 1), as in GPT-OSS */
+  TURNOUT_ACTIVATION_GEGLU = 2,      /* gelu(g) * u */
+  TURNOUT_ACTIVATION_GELU = 3,       /* this one and those below are not gated */
+  TURNOUT_ACTIVATION_SILU = 4,
+  TURNOUT_ACTIVATION_RELU = 5,
+  TURNOUT_ACTIVATION_RELU2 = 6 /* relu squared */
+} turnout_activation;
+
+/* Tensors have the type of x, except where noted. Weights may come in either stride order. */
+typedef struct turnout_experts_args {
+  size_t struct_size;
+
+  /* The layer, for all three functions. */
+  const DLTensor* x;       /* [T, d]: bfloat16, float16 or float32 */
+  const DLTensor* ids;     /* [T, k]: int32 or int64 */
+  const DLTensor* weights; /* [T, k]: any float type */
+  const DLTensor* w_up;    /* [L, d, h], gates first; or [L, d, n], the up half alone, beside w_gate */
+  const DLTensor* w_gate;  /* optional [L, d, n] */
+  const DLTensor* w_down;  /* [L, n, d] */
+  const DLTensor* b_up;    /* optional [L, h] */
+  const DLTensor* b_down;  /* optional [L, d] */
+  int64_t expert_offset;
+  const DLTensor* expert_offset_tensor; /* optional integer scalar, added to expert_offset */
+  turnout_activation activation;
+  float alpha;           /* SWIGLU_OAI only; 0 means 1.702 */
+  float limit;           /* gated activations only; 0 means 7 for SWIGLU_OAI and no limit for the others */
+  int32_t interleaved;   /* nonzero: gates are the even columns of w_up and b_up */
+  int32_t weight_inputs; /* nonzero: the weight scales x[t] instead of the expert's result, and so no bias */
+  int32_t batch_invariant; /* nonzero: a token's output has the same bits whatever else is in the batch */
+
+  /* For both halves: nonzero adds to grad_w_down, grad_w_up and grad_w_gate, which are then float32. */
+  int32_t accumulate;
+
+  /* [T * k, h]: an optional output of turnout_experts and an input of the down half. Only these functions can
+   * read it, and rows that belong to no local expert stay unwritten. */
+  const DLTensor* preactivation;
+  /* The same, from the down half (where it is optional) to the up half. */
+  const DLTensor* grad_preactivation;
+
+  /* turnout_experts */
+  const DLTensor* out; /* [T, d] */
+
+  /* turnout_experts_down_backward. Every gradient is optional and has its tensor's shape. Those of weights,
+   * biases and routing weights may have any float type. */
+  const DLTensor* grad_out; /* an input */
+  const DLTensor* grad_w_down;
+  const DLTensor* grad_b_down;
+  const DLTensor* grad_weights; /* with weight_inputs, the up half writes it instead */
+
+  /* turnout_experts_up_backward */
+  const DLTensor* grad_x;
+  const DLTensor* grad_w_up;
+  const DLTensor* grad_w_gate;
+  const DLTensor* grad_b_up;
+
+  /* More of the layer. Each quantized weight takes the place of its tensor and has no gradient: L batches
+   * with a row-wise copy and `transposed` set, as in turnout_grouped_gemm_args. Gate and up have one format.
+   */
+  const turnout_quantized* quantized_w_up;
+  const turnout_quantized* quantized_w_gate;
+  const turnout_quantized* quantized_w_down;
+  /* Quantizes the other operands of every product. NVFP4 and FP8 have scales that span tokens, and cannot be
+   * batch-invariant. */
+  turnout_recipe recipe;
+  /* TURNOUT_RECIPE_NVFP4 rounds grad_out by this seed, and grad_preactivation by the next. */
+  uint64_t seed;
+  const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
+} turnout_experts_args;
+
+TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);
+TURNOUT_API turnout_status turnout_experts_down_backward(const turnout_experts_args* args,
+                                                         const turnout_context* context);
+TURNOUT_API turnout_status turnout_experts_up_backward(const turnout_experts_args* args,
+                                                       const turnout_context* context);
+
+#endif /* TURNOUT_EXPERTS_H_ */
