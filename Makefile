@@ -3,6 +3,7 @@
 #   make test [ARGS="-k router"]              the C++ and Python tests, on the GPU too if there is one
 #   make test-hosts [HOSTS=torchtitan]        the adapters, in pinned releases of the real hosts
 #   make lint                                 formatters, linters and the type checker
+#   make reference                            docs/reference, from the docstrings and headers
 #   make wheel                                a wheel in dist/
 #   make check-wheel [ARGS="bare jax"]        that wheel in new environments, for each of PYTHONS
 #   make sanitize-cpu                         the C++ tests and the fuzz, under AddressSanitizer and UBSan
@@ -35,7 +36,7 @@ BUILD_OPTIONS = --verbose --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
 
 C_FOLDERS := include src bindings tests examples
 
-.PHONY: demo test test-hosts lint wheel check-wheel sanitize-cpu sanitize-gpu install install-with-tests clean
+.PHONY: demo test test-hosts lint reference wheel check-wheel sanitize-cpu sanitize-gpu install install-with-tests clean
 .NOTPARALLEL:
 
 demo: install
@@ -58,6 +59,9 @@ lint: $(VENV)/has-lint install-with-tests
 		--extra-arg=-idirafter$$($(CXX) -print-file-name=include)
 	find $(C_FOLDERS) -name '*.c' | xargs -I {} $(BIN)/clang-tidy --quiet {} -- -Iinclude \
 		-isystem $$(sed -n 's/^TURNOUT_DLPACK_INCLUDE:PATH=//p' $(BUILD)/CMakeCache.txt)
+
+reference: $(VENV)/has-test
+	$(BIN)/python tools/reference.py
 
 wheel: $(VENV)/has-demo
 	$(BIN)/python -m pip wheel $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF --wheel-dir dist .
