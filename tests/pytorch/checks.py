@@ -1,6 +1,8 @@
 """The one table of tolerances, and comparisons that use it."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -41,3 +43,28 @@ def assert_close(got, want, *, roundings=1, dtype=None, terms=0.0, fp8=False):
 def assert_same_bits(got, want):
     """Each of the named results in `got`."""
     assert [name for name in got if not torch.equal(got[name], want[name])] == []
+
+
+def opcheck_calls(function):
+    """Runs `function`, and then PyTorch's checks on the first call of each of turnout's operators.
+
+    Returns their names. Only the forward pass's arguments require gradients.
+    """
+    calls = {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "turnout" and operator not in calls:
+                trains = torch._C._current_graph_task_id() == -1
+                calls[operator] = args, trains
+            return operator(*args, **(kwargs or {}))
+
+    with Recorder():
+        function()
+    for operator, (args, trains) in calls.items():
+
+        def leaf(tensor, trains=trains):
+            return tensor.detach().clone().requires_grad_(trains and tensor.requires_grad)
+
+        torch.library.opcheck(operator, tree_map_only(torch.Tensor, leaf, args))
+    return {operator.name().removeprefix("turnout::") for operator in calls}

@@ -1,5 +1,3 @@
-import importlib
-
 import pytest
 import torch
 
@@ -44,8 +42,7 @@ def fixed_seed(monkeypatch):
     def draw_seed(recipe, device):
         return torch.full((1,), SEED, device=device) if recipe == "nvfp4" else None
 
-    for module in ("turnout.torch.gemm", "turnout.torch.experts"):
-        monkeypatch.setattr(importlib.import_module(module), "draw_seed", draw_seed)
+    monkeypatch.setattr("turnout.torch._recipes.draw_seed", draw_seed)
 
 
 @pytest.fixture(autouse=True)

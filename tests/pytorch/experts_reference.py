@@ -3,15 +3,25 @@
 import torch
 import torch.nn.functional as F
 
-GATED = ["swiglu", "swiglu_oai", "geglu"]
-ACTIVATIONS = [*GATED, "gelu", "silu", "relu", "relu2"]
+
+def gelu_tanh(v):
+    return F.gelu(v, approximate="tanh")
+
+
+GATED = {"swiglu": F.silu, "swiglu_oai": None, "geglu": F.gelu, "geglu_tanh": gelu_tanh}
+UNGATED = {
+    "gelu": F.gelu,
+    "gelu_tanh": gelu_tanh,
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu2": lambda v: F.relu(v) ** 2,
+}
+ACTIVATIONS = [name for name in [*GATED, *UNGATED] if "tanh" not in name]
 
 
 def activate(h, activation, alpha, limit, interleaved):
     if activation not in GATED:
-        return {"gelu": F.gelu, "silu": F.silu, "relu": F.relu, "relu2": lambda v: F.relu(v) ** 2}[
-            activation
-        ](h)
+        return UNGATED[activation](h)
     gate, up = (h[:, 0::2], h[:, 1::2]) if interleaved else h.chunk(2, dim=1)
     if limit or activation == "swiglu_oai":
         limit = limit or 7.0
@@ -19,7 +29,7 @@ def activate(h, activation, alpha, limit, interleaved):
         gate, up = gate.masked_fill(gate > limit, limit), torch.where(up.abs() > limit, limit * up.sign(), up)
     if activation == "swiglu_oai":
         return gate * torch.sigmoid((alpha or 1.702) * gate) * (up + 1)
-    return (F.silu(gate) if activation == "swiglu" else F.gelu(gate)) * up
+    return GATED[activation](gate) * up
 
 
 def reference(

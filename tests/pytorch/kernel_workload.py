@@ -19,7 +19,7 @@ from tests.pytorch.quant_reference import assert_same, uneven
 from tests.pytorch.quantized_reference import FORMATS, exact, grouped_product, quantize_weight
 from turnout import _C
 from turnout.torch import quantize, ragged_gather, split_quantize
-from turnout.torch._operands import put_quantized, row_copy
+from turnout.torch._operands import quantized_fields
 
 HALVES = [torch.bfloat16, torch.float16]
 INDEX_TYPES = [torch.int32, torch.int64]
@@ -200,9 +200,9 @@ def two_quantized_operands(device):
     for left, right in itertools.product(["fp8", "fp8_e5m2 1x128"], ["fp8 128x128", "fp8_e5m2 1x128"]):
         rows = split_quantize(x.to(device), sizes, **FORMATS[left])
         weight = quantize_weight(w.to(device), **FORMATS[right])
-        fields = {"x": None, "w": None, "out": x.new_full((len(x), 144), torch.nan, device=device)}
-        put_quantized(fields, "x", row_copy(rows), offsets=rows.offsets)
-        put_quantized(fields, "w", row_copy(weight))
+        fields = {"out": x.new_full((len(x), 144), torch.nan, device=device)}
+        for part in (*quantized_fields("x", rows), *quantized_fields("w", weight)):
+            fields |= part
         _C.grouped_gemm(**fields)
         assert_close(fields["out"], grouped_product(exact(rows).cpu(), exact(weight).cpu(), sizes), fp8=True)
 

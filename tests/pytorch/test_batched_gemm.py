@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from tests.pytorch.checks import FLOAT_TYPES, assert_close
+from tests.pytorch.checks import FLOAT_TYPES, assert_close, opcheck_calls
 from turnout import _C
 from turnout.torch import Quantized, _batched_ops, batched_gemm, quantize
 
@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("batch_dim", BATCH_DIMS)
 def test_nothing_is_copied_and_each_operand_is_quantized_once(device, batch_dim):
     x, w, _, grad = operands(device, batch_dim=batch_dim)
-    mxfp8 = ["quantize"] * 2 + ["quantized_batched_gemm", "quantize"] + ["batched_gemm_of_factors"] * 2
+    mxfp8 = ["quantize"] * 2 + ["batched_gemm", "quantize"] + ["batched_gemm"] * 2
     for recipe, calls in [(None, ["batched_gemm"] * 3), ("mxfp8", mxfp8)]:
         with Recorder() as recorder:
             torch.autograd.grad(batched_gemm(x, w, batch_dim=batch_dim, recipe=recipe), (x, w), grad)
@@ -285,27 +285,15 @@ def test_compiles_whole(device, recipe):
         assert_matches(compiled, *operands(device, leading=(2, rows)), recipe=recipe)
 
 
-def test_opcheck(device):
-    calls = {}
-
-    class Collector(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if "batched_gemm" in function.__name__:
-                calls.setdefault(function, args)
-            return function(*args, **(kwargs or {}))
-
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_opcheck(device, recipe):
     x, w, bias, grad = operands(device, torch.float32, leading=(32,))
-    with Collector():
-        batched_gemm(x, w, bias=bias, recipe="mxfp8").backward(grad)
-        batched_gemm(x, w, bias=bias, main_grad=torch.zeros(w.shape, device=device)).backward(grad)
-    assert len(calls) == 4
-    for operator, args in calls.items():
-        leaves = [
-            a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a for a in args
-        ]
-        if operator is torch.ops.turnout.batched_gemm.default:
-            leaves[-1] = None
-        torch.library.opcheck(operator, leaves)
+
+    def steps():
+        for main_grad in (None, torch.zeros(w.shape, device=device)):
+            batched_gemm(x, w, bias=bias, recipe=recipe, main_grad=main_grad).backward(grad)
+
+    assert opcheck_calls(steps) - {"quantize"} == {"batched_gemm", "batched_gemm_add"}
 
 
 @pytest.mark.parametrize("recipe", [None, "mxfp8"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import turnout
-from tests.pytorch.checks import FLOAT_TYPES, assert_close
+from tests.pytorch.checks import FLOAT_TYPES, assert_close, opcheck_calls
 from turnout import _C
 from turnout.torch import grouped_gemm
 
@@ -317,14 +317,12 @@ def test_compile_with_main_grad_and_autocast(device):
 
 def test_opcheck():
     problem = Problem(replace(SMALL, spare_rows=0), "cpu", FP32, transposed=True)
-    x, w, grad_out, groups = problem.x, problem.w, problem.grad_out, (problem.sizes, 0, None)
-    ops = torch.ops.turnout
-    torch.library.opcheck(ops.grouped_gemm, (x, w, problem.bias, *groups, FP32, None))
-    torch.library.opcheck(ops.grouped_gemm_weight_grad, (x, grad_out, w.detach(), *groups))
-    torch.library.opcheck(
-        ops.grouped_gemm_add_weight_grad, (x.detach(), grad_out, torch.zeros_like(w), *groups)
-    )
-    torch.library.opcheck(ops.grouped_gemm_bias_grad, (grad_out.requires_grad_(), 3, FP32, *groups))
+
+    def steps():
+        for main_grad in (None, torch.zeros_like(problem.w)):
+            problem.forward(main_grad=main_grad).backward(problem.grad_out)
+
+    assert len(opcheck_calls(steps)) == 4
 
 
 def test_graph_replays_with_other_sizes(gpu):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.pytorch.checks import opcheck_calls
 from tests.pytorch.quant_reference import GRIDS, assert_equal, assert_same, buffers_of, uneven
 from turnout.torch import GroupedQuantized, Quantized, quantize, split_quantize
 
@@ -129,10 +130,6 @@ def test_a_quantized_tensor_is_a_pytree():
 
 
 def test_opcheck(device):
-    x = uneven(40, 64, device=device)
-    quantized = quantize(x, "nvfp4")
-    scheme, copy = quantized._layout.scheme, (*vars(quantized.row).values(),)
-    ops = torch.ops.turnout
-    torch.library.opcheck(ops.quantize, (x, scheme, True, True, "up", False, 5, None, None, None))
-    torch.library.opcheck(ops.dequantize, (*copy, None, scheme, x.shape, False, x.dtype))
-    torch.library.opcheck(ops.convert_scales, (*copy, None, scheme, x.shape, False, True))
+    x = uneven(128, 64, device=device)
+    names = opcheck_calls(lambda: quantize(x, "nvfp4", columnwise=True, seed=5).swizzle().dequantize())
+    assert names == {"quantize", "convert_scales", "dequantize"}

@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from turnout.torch import _experts_ops as ops
 from turnout.torch import experts
-from turnout.torch._operands import row_copy
 
-from .checks import assert_close
+from .checks import assert_close, opcheck_calls
 from .experts_reference import differentiate, random_ids, random_layer, reference
 from .quantized_reference import FORMATS, checkpoint_weight, exact, quantize_weight, relative_error
 
@@ -146,14 +144,8 @@ def test_compiles_as_one_graph(device):
 def test_opcheck():
     layer, _, quantized = frozen_layer("cpu", in_format("nvfp4"), tokens=8, d=16, n=8)
     layer["ids"].clamp_(min=0)  # The pre-activations of a dropped slot stay unwritten, and would differ.
-    x, ids, weights, b_up, b_down = (t.requires_grad_(t.is_floating_point()) for t in layer.values())
-    up, down = map(row_copy, quantized.values())
-    options = (0, "swiglu", None, None, False, False, False, None, None, None, True)
-    quantization = (None, f"{up.scheme};;{down.scheme}", None, *up[2:], None, None, *down[2:])
-    torch.library.opcheck(
-        ops.experts.op,
-        (x, ids, weights, up.data, None, down.data, b_up, b_down, None, *options, *quantization),
-    )
+    layer["x"].requires_grad_()
+    assert opcheck_calls(lambda: experts(**layer, **quantized)) == {"experts"}
 
 
 @pytest.mark.parametrize("tokens", TOKENS)

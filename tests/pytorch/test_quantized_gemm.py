@@ -9,9 +9,9 @@ import torch
 
 from turnout import _C
 from turnout.torch import grouped_gemm, quantize, split_quantize
-from turnout.torch._operands import put_quantized, row_copy
+from turnout.torch._operands import quantized_fields
 
-from .checks import assert_close
+from .checks import assert_close, opcheck_calls
 from .quantized_reference import (
     FORMATS,
     checkpoint_weight,
@@ -125,9 +125,9 @@ def test_splits_bring_their_groups_to_the_c_api(device, format):
         split_quantize(x, device_sizes, **FORMATS[format]),
         quantize_weight(w[2:], **FORMATS[format]),
     )
-    fields = {"x": None, "w": None, "out": x.new_empty(len(x), w.shape[2])}
-    put_quantized(fields, "x", row_copy(rows), offsets=rows.offsets)
-    put_quantized(fields, "w", row_copy(weight))
+    fields = {"out": x.new_empty(len(x), w.shape[2])}
+    for part in (*quantized_fields("x", rows), *quantized_fields("w", weight)):
+        fields |= part
     _C.grouped_gemm(group_offset=1, group_offset_tensor=torch.tensor(1, device=device), **fields)
     want = grouped_product(exact(rows), torch.cat([0 * w[:2].double(), exact(weight)]), sizes)
     assert_close(fields["out"], want, fp8=format.startswith("fp8"))
@@ -221,15 +221,9 @@ def test_compiles_as_one_graph(device):
 
 def test_opcheck():
     x, w, _, sizes = operands("few rows, odd", "cpu")
-    rows = split_quantize(x, sizes, "nvfp4")
-    (w_data, *w_rest), (x_data, *x_rest) = row_copy(quantize_weight(w, format="nvfp4")), row_copy(rows)
-    x_data, x_rest[1], x_rest[2], offsets = (t.clone() for t in (x_data, *x_rest[1:], rows.offsets))
-    common = (None, sizes, 0, None, BF16, None, None, None, False)
-    torch.library.opcheck(torch.ops.turnout.grouped_gemm, (x.requires_grad_(), w_data, *common, *w_rest))
-    torch.library.opcheck(
-        torch.ops.turnout.grouped_gemm,
-        (x_data, w.requires_grad_(), *common, "", None, None, *x_rest, offsets),
-    )
+    rows, weight = split_quantize(x, sizes, "nvfp4"), quantize_weight(w, format="nvfp4")
+    assert opcheck_calls(lambda: grouped_gemm(x.requires_grad_(), weight, sizes)) == {"grouped_gemm"}
+    assert opcheck_calls(lambda: grouped_gemm(rows, w.requires_grad_(), sizes)) == {"grouped_gemm"}
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8 128x128"])

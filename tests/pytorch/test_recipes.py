@@ -6,9 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 from turnout import _C
 from turnout.torch import GroupedLinear, MoE, experts, grouped_gemm, plan, quantize, split_quantize
-from turnout.torch import _experts_ops as ops
 
-from .checks import TOLERANCE, assert_close, assert_same_bits
+from .checks import TOLERANCE, assert_close, assert_same_bits, opcheck_calls
 from .experts_reference import activate, differentiate, random_ids, random_layer
 from .quantized_reference import (
     RECIPES,
@@ -149,15 +148,13 @@ def test_a_recipe_takes_operands_that_are_quantized_already(device, name):
 
 def intermediates(layer, grad_out, activation, name, seed):
     """The library's own pre-activations and their gradient, in sorted rows."""
-    tensors = [
-        layer.get(field)
-        for field in ("x", "ids", "weights", "w_up", "w_gate", "w_down", "b_up", "b_down", "offset")
-    ]
-    options = (0, activation, None, None, False, False)
-    _, h = ops.experts(*tensors, *options, False, None, None, None, True, name, "", seed)
-    return h, ops._down_backward(
-        grad_out, h, [*tensors, seed], *options, [True, False, False, False], None, name
-    )[0]
+    tensors = {field: tensor.detach() for field, tensor in layer.items()} | {"seed_tensor": seed}
+    options = {"activation": activation, "recipe": name}
+    h = layer["x"].new_empty(layer["ids"].numel(), layer["w_up"].shape[2])
+    grad_h = torch.empty_like(h)
+    _C.experts(tensors, options, preactivation=h, out=torch.empty_like(grad_out))
+    _C.experts_down_backward(tensors, options, preactivation=h, grad_out=grad_out, grad_preactivation=grad_h)
+    return h, grad_h
 
 
 @pytest.mark.parametrize(
@@ -319,35 +316,15 @@ def test_compiles_as_one_graph(device, name):
 
 def test_opcheck():
     x, w, grad = leaves([3, 5], 16, 16, "cpu")
-    groups, quantization, ops = (
-        (torch.tensor([3, 5]), 0, None),
-        ("nvfp4", torch.tensor([7])),
-        torch.ops.turnout,
-    )
-    torch.library.opcheck(ops.grouped_gemm, (x, w, None, *groups, BF16, None, *quantization))
-    torch.library.opcheck(
-        ops.grouped_gemm_add_weight_grad, (x.detach(), grad, w.detach().float(), *groups, *quantization)
-    )
-    x, ids, weights, up, down = (
-        t.requires_grad_(t.is_floating_point()) for t in random_layer("cpu", tokens=8, d=16, n=8).values()
-    )
-    options = (
-        0,
-        "swiglu",
-        None,
-        None,
-        False,
-        False,
-        False,
-        None,
-        None,
-        None,
-        True,
-        "nvfp4",
-        "",
-        quantization[1],
-    )
-    torch.library.opcheck(ops.experts, (x, ids, weights, up, None, down, None, None, None, *options))
+    layer = random_layer("cpu", tokens=8, d=16, n=8)
+    layer["x"].requires_grad_()
+
+    def steps():
+        for main_grad in (None, torch.zeros(w.shape)):
+            grouped_gemm(x, w, torch.tensor([3, 5]), recipe="nvfp4", main_grad=main_grad).backward(grad)
+        experts(**layer, recipe="nvfp4")
+
+    assert len(opcheck_calls(steps)) == 4
 
 
 @pytest.mark.parametrize("name", RECIPES)

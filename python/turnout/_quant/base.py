@@ -44,6 +44,11 @@ class Described:
         prefix = f"{side}_"
         return {name.removeprefix(prefix): b for name, b in self._buffers.items() if name.startswith(prefix)}
 
+    def _fields(self, argument: str, side: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One copy as the arrays and options of a `turnout_quantized` argument."""
+        buffers = {name: b for name, b in self._buffers.items() if name.startswith((side, "offsets"))}
+        return self._layout.arrays(argument, buffers), self._layout.options(argument)
+
     def _side_to_decode(self, columnwise: bool | None) -> str:
         side = self._sides()[0] if columnwise is None else "col" if columnwise else "row"
         if side not in self._sides():

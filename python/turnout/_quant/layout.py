@@ -1,4 +1,4 @@
-"""The buffers of a quantized tensor, for every framework. `include/turnout/quant.h` has the same table.
+"""The buffers of a quantized tensor, for every framework. `include/turnout/quant.h` has the same shapes.
 
 Lengths may be a tracer's symbols, so they only go through arithmetic and comparisons.
 """
@@ -8,21 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from turnout._quant.formats import FORMATS
+
 Shape = tuple[int, ...]
 
 TILE_SIDE = 128
 RUN_LENGTH = 16
-# The blocks that each format takes, its default first. None is one scale for the whole matrix.
-BLOCKS: dict[str, tuple[tuple[int, int] | None, ...]] = {
-    "mxfp8": ((1, 32),),
-    "mxfp8_e5m2": ((1, 32),),
-    "mxfp4": ((1, 32),),
-    "nvfp4": ((1, 16), (16, 16)),
-    "fp8": (None, (1, 128), (128, 128)),
-    "fp8_e5m2": (None, (1, 128), (128, 128)),
-}
-_BLOCK_NAMES = {"x".join(map(str, block or ["all"])): block for known in BLOCKS.values() for block in known}
-_ARRANGEMENTS = {"whole": None, "batches": 0, "interleaved": -2}
+_ARRANGEMENTS = {"whole": None, "batches": 0, "interleaved": -2, "splits": None}
 
 
 class Buffer(NamedTuple):
@@ -42,24 +34,18 @@ def _padded(length: int, piece: int) -> int:
     return _pieces(length, piece) * piece
 
 
-def _name_in(table: Mapping[str, object], value: object) -> str:
-    """By comparing, since a tracer may hold the integers in `value` as symbols."""
-    for name, known in table.items():
-        if known == value:
-            return name
-    raise KeyError(value)
-
-
 def choose_block(operation: str, format: str, block: Sequence[int] | None) -> tuple[int, int] | None:
     """The block that `format` uses when asked for `block`."""
-    if not isinstance(format, str) or format not in BLOCKS:
-        raise ValueError(f"{operation}: format must be one of {', '.join(map(repr, BLOCKS))}, got {format!r}")
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(
+            f"{operation}: format must be one of {', '.join(map(repr, FORMATS))}, got {format!r}"
+        )
     if block is None:
-        return BLOCKS[format][0]
-    for known in BLOCKS[format]:
+        return FORMATS[format].blocks[0]
+    for known in FORMATS[format].blocks:
         if isinstance(block, (tuple, list)) and tuple(block) == known:
             return known
-    choices = " or ".join(map(str, BLOCKS[format]))
+    choices = " or ".join(map(str, FORMATS[format].blocks))
     raise ValueError(f"{operation}: block must be {choices} for {format}, got {block!r}")
 
 
@@ -89,18 +75,6 @@ class Layout:
     splits: int | None = None
 
     @property
-    def scheme(self) -> str:
-        """The fields that are no lengths, as one argument of a registered operator."""
-        block, arrangement = _name_in(_BLOCK_NAMES, self.block), _name_in(_ARRANGEMENTS, self.batch_dim)
-        return f"{self.format} {block} {self.swizzled} {self.rht} {arrangement}"
-
-    @staticmethod
-    def from_scheme(scheme: str, shape: Sequence[int], splits: int | None = None) -> "Layout":
-        format, block, swizzled, rht, arrangement = scheme.split()
-        flags = (swizzled == "True", rht == "True")
-        return Layout(format, _BLOCK_NAMES[block], *flags, _ARRANGEMENTS[arrangement], tuple(shape), splits)
-
-    @property
     def parts(self) -> int:
         """How many matrices are quantized as if alone."""
         if self.splits is not None:
@@ -118,13 +92,9 @@ class Layout:
         return self.shape[-1]
 
     @property
-    def slots(self) -> int:
-        """Enough for any sizes of splits."""
+    def row_tiles(self) -> int:
+        """Each split starts a new tile of 128 rows, and this many are enough for any sizes."""
         return (self.rows + (TILE_SIDE - 1) * max(1, min(self.parts, self.rows))) // TILE_SIDE
-
-    @property
-    def has_float_scales(self) -> bool:
-        return self.format.startswith("fp8")
 
     @property
     def can_transpose(self) -> bool:
@@ -142,11 +112,11 @@ class Layout:
         return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if transposed else self.shape
 
     def code_bytes(self, elements: int) -> int:
-        return _pieces(elements, 2) if self.format.endswith("fp4") else elements
+        return _pieces(elements, 2) if FORMATS[self.format].bits == 4 else elements
 
     def transposes(self, columnwise: bool) -> bool:
         """Whether that copy's codes are stored as the transpose of the values."""
-        return columnwise and not self.format.startswith("mxfp8")
+        return columnwise and FORMATS[self.format].transposes
 
     def alone(self, rows: int) -> "Layout":
         """The layout of one split or batch of that many rows."""
@@ -162,8 +132,8 @@ class Layout:
             scale: Shape = (1,) if self.batch_dim is None and self.splits is None else (self.parts, 1)
         else:
             scale = self._per_part(self._scale_shape(self.block, rows, columnwise))
-        buffers = {"data": Buffer(data), "scale": Buffer(scale, self.has_float_scales)}
-        if self.format == "nvfp4":
+        buffers = {"data": Buffer(data), "scale": Buffer(scale, FORMATS[self.format].float_scales)}
+        if FORMATS[self.format].has_amax:
             buffers["amax"] = Buffer((self.parts,), True)
         return buffers
 
@@ -178,14 +148,14 @@ class Layout:
     def _scale_shape(self, block: tuple[int, int], rows: int, columnwise: bool) -> Shape:
         lines, length = (self.cols, rows) if columnwise else (rows, self.cols)
         blocks = _pieces(length, block[1])
-        if not self.has_float_scales:
+        if not FORMATS[self.format].float_scales:
             shape = (_padded(lines, 128), _padded(blocks, 4))
             return shape[::-1] if columnwise and not self.transposes(True) else shape
         return (blocks, _padded(lines, 4)) if block[0] == 1 else (_pieces(lines, 128), _padded(blocks, 4))
 
     def _per_part(self, shape: Shape) -> Shape:
         if self.splits is not None:
-            return (self.slots, math.prod(shape))
+            return (self.row_tiles, math.prod(shape))
         return shape if self.batch_dim is None else (self.parts, *shape)
 
     def folded_shape(self, width: int) -> Shape:
@@ -199,26 +169,52 @@ class Layout:
             return array
         return array.reshape(self.folded_shape(array.shape[-1]))
 
-    def descriptor(self, argument: str, buffers: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of a `turnout_quantized` argument. Buffers are named like them: "row_data" and so on."""
-        arrangement = _name_in(_ARRANGEMENTS, self.batch_dim) if self.splits is None else "splits"
+    def options(self, argument: str) -> dict[str, Any]:
+        """The fields of a `turnout_quantized` argument that are no buffers, less the flags that are off."""
+        arrangement = (
+            "whole" if self.batch_dim is None else "batches" if self.batch_dim == 0 else "interleaved"
+        )
         block_rows, block_cols = self.block or (0, 0)
         fields = {
             "format": self.format,
-            "arrangement": arrangement,
+            "arrangement": arrangement if self.splits is None else "splits",
             "block_rows": block_rows,
             "block_cols": block_cols,
             "swizzled": self.swizzled,
             "hadamard": self.rht,
-            "num_parts": 0 if arrangement == "whole" else self.parts,
+            "num_parts": 0 if self.batch_dim is None and self.splits is None else self.parts,
             "rows": self.rows,
             "cols": self.cols,
-            **buffers,
         }
-        for name in self.codes_like_values():
-            if fields.get(name) is not None:
-                fields[name] = self.fold(fields[name])
-        return {f"{argument}_{name}": value for name, value in fields.items()}
+        return {f"{argument}_{name}": value for name, value in fields.items() if value is not False}
+
+    @staticmethod
+    def from_options(
+        argument: str, options: Mapping[str, Any], shape: Sequence[int] | None = None
+    ) -> "Layout":
+        """The reverse of `options`. Without a `shape`, the values have the folded one."""
+
+        def field(name: str) -> Any:
+            return options.get(f"{argument}_{name}", False)
+
+        format, arrangement, parts = field("format"), field("arrangement"), field("num_parts")
+        asked = (field("block_rows"), field("block_cols")) if field("block_cols") else None
+        batch_dim = _ARRANGEMENTS[arrangement]
+        if shape is None:
+            shape = [field("rows"), field("cols")]
+            if batch_dim is not None:
+                shape.insert(0 if batch_dim == 0 else 1, parts)
+        splits = parts if arrangement == "splits" else None
+        block = choose_block(argument, format, asked)
+        return Layout(format, block, field("swizzled"), field("hadamard"), batch_dim, tuple(shape), splits)
+
+    def arrays(self, argument: str, buffers: Mapping[str, Any]) -> dict[str, Any]:
+        """The argument's other fields, from buffers that are named like them: "row_data" and so on."""
+        codes = self.codes_like_values()
+        return {f"{argument}_{name}": self.fold(b) if name in codes else b for name, b in buffers.items()}
+
+    def descriptor(self, argument: str, buffers: Mapping[str, Any]) -> dict[str, Any]:
+        return self.options(argument) | self.arrays(argument, buffers)
 
     def codes_like_values(self) -> tuple[str, ...]:
         return ("row_data",) if self.transposes(True) else ("row_data", "col_data")
@@ -226,17 +222,17 @@ class Layout:
     def view_of_split(self, columnwise: bool, bulk: Mapping[str, Any], split: "Split") -> dict[str, Any]:
         """One split's buffers, as views of the `bulk` ones of a copy."""
         own = self.alone(split.rows).buffers(columnwise)
-        slots = slice(split.first_slot, split.first_slot + _pieces(split.rows, TILE_SIDE))
+        tiles = slice(split.first_tile, split.first_tile + _pieces(split.rows, TILE_SIDE))
         if self.transposes(columnwise):
             pitch = self.code_bytes(_padded(split.rows, TILE_SIDE))
-            views = {"data": bulk["data"][slots].reshape(self.cols, pitch)[:, : own["data"].shape[1]]}
+            views = {"data": bulk["data"][tiles].reshape(self.cols, pitch)[:, : own["data"].shape[1]]}
         else:
             views = {"data": bulk["data"][split.first_row : split.first_row + split.rows]}
         if self.block is None:
             views["scale"] = bulk["scale"][split.number]
         else:
             shape = own["scale"].shape
-            views["scale"] = bulk["scale"][slots].reshape(-1)[: math.prod(shape)].reshape(shape)
+            views["scale"] = bulk["scale"][tiles].reshape(-1)[: math.prod(shape)].reshape(shape)
         if "amax" in own:
             views["amax"] = bulk["amax"][split.number : split.number + 1]
         return views
@@ -254,12 +250,12 @@ class Split(NamedTuple):
     number: int
     first_row: int
     rows: int
-    first_slot: int
+    first_tile: int
 
 
 def locate_splits(sizes: Sequence[int]) -> list[Split]:
-    splits, row, slot = [], 0, 0
+    splits, row, tile = [], 0, 0
     for number, rows in enumerate(sizes):
-        splits.append(Split(number, row, rows, slot))
-        row, slot = row + rows, slot + _pieces(rows, TILE_SIDE)
+        splits.append(Split(number, row, rows, tile))
+        row, tile = row + rows, tile + _pieces(rows, TILE_SIDE)
     return splits

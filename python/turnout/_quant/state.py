@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout import _C
+from turnout._quant.formats import FORMATS
 from turnout._quant.layout import Layout, check_rank, choose_block
 from turnout._rules.options import FLOAT_NAMES
 
@@ -67,7 +68,7 @@ def layout_of_parts(
     """For `from_parts`, from the shape of the row-wise codes."""
     chosen = choose_block("from_parts", format, block)
     check_rank("from_parts", "data", tuple(codes), batch_dim)
-    shape = (*codes[:-1], codes[-1] * (2 if format.endswith("fp4") else 1))
+    shape = (*codes[:-1], codes[-1] * 8 // FORMATS[format].bits)
     return Layout(format, chosen, bool(swizzled), False, batch_dim, shape)
 
 

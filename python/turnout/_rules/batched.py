@@ -3,13 +3,12 @@
 Lengths may be a tracer's symbols, so they only go through arithmetic and comparisons.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from turnout._quant.layout import BLOCKS, Layout
+from turnout._quant.layout import Layout, choose_block
 from turnout._rules.options import check_float_name, environment_flag
 
 Recipe = Literal["mxfp8"]
@@ -51,19 +50,9 @@ class Coding(NamedTuple):
     def mT(self) -> "Coding":
         return Coding(not self.transposed, self.format, self.swizzled, self.columnwise)
 
-    @property
-    def scheme(self) -> str:
-        """As one argument of a registered operator."""
-        return f"{self.transposed},{self.format},{self.swizzled},{self.columnwise}"
-
     def shape_of(self, rows: int, cols: int) -> tuple[int, int]:
         """Of the factor, from that of the stored matrices."""
         return (cols, rows) if self.transposed else (rows, cols)
-
-
-_FLAGS = (False, True)
-_CODINGS = itertools.starmap(Coding, itertools.product(_FLAGS, (None, *FORMATS), _FLAGS, _FLAGS))
-CODING_OF_SCHEME = {coding.scheme: coding for coding in _CODINGS}
 
 
 def product_fields(
@@ -93,16 +82,19 @@ def product_fields(
 
 def mxfp8_layout(format: str, batch_dim: int, shape: Sequence[int]) -> Layout:
     """With compact scales."""
-    return Layout(format, BLOCKS[format][0], False, False, batch_dim, tuple(shape))
+    return Layout(format, choose_block("batched_gemm", format, None), False, False, batch_dim, tuple(shape))
+
+
+def side_along(quantized: Any, axis: int) -> str:
+    """The copy of a `Quantized` whose blocks run along its axis -1 or -2, or else its only one."""
+    wanted, other = ("col", "row") if (axis == -2) != quantized.transposed else ("row", "col")
+    return wanted if f"{wanted}_data" in quantized._buffers else other
 
 
 def copy_along(quantized: Any, axis: int) -> tuple[Any, Coding]:
-    """The copy of a `Quantized` whose blocks run along its axis -1 or -2, or else its only one."""
-    columnwise = (axis == -2) != quantized.transposed
-    if ("col" if columnwise else "row") not in quantized._sides():
-        columnwise = not columnwise
-    coding = Coding(quantized.transposed, quantized.format, quantized.swizzled, columnwise)
-    return quantized.col if columnwise else quantized.row, coding
+    side = side_along(quantized, axis)
+    coding = Coding(quantized.transposed, quantized.format, quantized.swizzled, side == "col")
+    return getattr(quantized, side), coding
 
 
 def check_options(operation: str, batch_dim: object, recipe: object) -> None:

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
 
-from turnout._rules.options import check_recipe
+from turnout._rules.options import recipe_fields
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,7 +43,9 @@ class ExpertOptions(TypedDict, total=False):
 
 
 _OPTIONS = {name: get_args(hint) for name, hint in get_type_hints(ExpertOptions, include_extras=True).items()}
-_ARRAY_FIELDS = {name: option[2] if len(option) > 2 else None for name, option in _OPTIONS.items()}
+_ARRAY_FIELDS: dict[str, Any] = {
+    name: option[2] if len(option) > 2 else None for name, option in _OPTIONS.items()
+}
 
 
 def shows_options(function: Function) -> Function:
@@ -75,11 +77,10 @@ def read_options(
                 raise ValueError(f"{operation}: activation must be the name of one, got None")
         elif _ARRAY_FIELDS[name] is not None and isinstance(value, array_type):
             arrays[_ARRAY_FIELDS[name]] = value
+        elif name in ("alpha", "limit") and value == 0:  # The library reads 0 as the default.
+            raise ValueError(f"{operation}: {name} must be positive, got 0")
         else:
             values[name] = value
-    for name in ("alpha", "limit"):  # The library checks the rest, but reads 0 as the default.
-        if values.get(name) == 0:
-            raise ValueError(f"{operation}: {name} must be positive, got 0")
     if "recipe" in values:
-        check_recipe(operation, values["recipe"])
+        values |= recipe_fields(operation, values["recipe"])
     return arrays, values

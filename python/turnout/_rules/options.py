@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 from turnout._quant.formats import RECIPES
 
@@ -47,18 +47,16 @@ def count_sequences(logits: Sequence[int], per_sequence: bool) -> int:
     return logits[0] if per_sequence else 0
 
 
-def check_activation_options(activation: str | None, alpha: float | None, limit: float | None) -> None:
-    """The C API checks the rest, but reads None and 0 as the default."""
-    if activation is None:
-        raise ValueError("experts: activation must be the name of one, got None")
-    if alpha == 0 or limit == 0:
-        raise ValueError(f"experts: {'alpha' if alpha == 0 else 'limit'} must be positive, got 0")
-
-
 def check_recipe(operation: str, recipe: str | None) -> None:
     if recipe is not None and (not isinstance(recipe, str) or recipe not in RECIPES):
         choices = ", ".join(map(repr, RECIPES))
         raise ValueError(f"{operation}: recipe must be None or one of {choices}, got {recipe!r}")
+
+
+def recipe_fields(operation: str, recipe: str) -> dict[str, Any]:
+    """A recipe's name as the library's fields."""
+    check_recipe(operation, recipe)
+    return {"recipe": recipe}
 
 
 def check_token_shapes(operation: str, x: Sequence[int], ids: Sequence[int], weights: Sequence[int]) -> None:

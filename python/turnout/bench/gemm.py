@@ -10,6 +10,7 @@ from turnout import _C
 from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
 from turnout.bench.workloads import group_sizes, normal, routing, verify
+from turnout.torch import _private
 
 Contenders = dict[str, Callable[[], Tensor]]
 
@@ -48,7 +49,7 @@ class Projection:
     def product_contenders(self, rows: Tensor, w: Tensor) -> Contenders:
         return {
             "turnout": lambda: self.product(rows, w),
-            "torch": lambda: torch._grouped_mm(rows, w, self.ends),
+            "torch": lambda: _private.grouped_mm(rows, w, self.ends),
             "dense": lambda: torch.bmm(self.in_equal_groups(rows), w),
         }
 
@@ -64,7 +65,7 @@ class Projection:
             "dgrad": self.product_contenders(self.grad_y, self.w.mT),
             "wgrad": {
                 "turnout": self.weight_grad,
-                "torch": lambda: torch._grouped_mm(self.grad_y.mT, self.x, self.ends),
+                "torch": lambda: _private.grouped_mm(self.grad_y.mT, self.x, self.ends),
                 "dense": lambda: torch.bmm(
                     self.in_equal_groups(self.grad_y).mT, self.in_equal_groups(self.x)
                 ),

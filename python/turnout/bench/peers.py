@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.bench.workloads import Layer, normal
+from turnout.torch import _private
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def torch_experts(
     position = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
 
     def project(rows: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        product = torch._grouped_mm(rows, w, ends)
+        product: Tensor = _private.grouped_mm(rows, w, ends)
         # As a product, so that the gradient of the bias is summed in float32.
         return product if bias is None else product + (sorted_ids[:, None] == experts).to(bias.dtype) @ bias
 

@@ -11,7 +11,7 @@ from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
 from turnout.bench.training import Step
 from turnout.bench.workloads import group_sizes, normal, quantized_weight, routing, verify
-from turnout.torch import experts, grouped_gemm, split_quantize
+from turnout.torch import _private, experts, grouped_gemm, split_quantize
 
 MIB = 2**20
 
@@ -34,7 +34,7 @@ def _checked_products(label: str, x: Tensor, w: Tensor, sizes: Tensor) -> dict[s
         weight = quantized_weight(w, **w_options)
         products[name] = partial(grouped_gemm, rows, weight, sizes)
         values = rows if isinstance(rows, Tensor) else rows.dequantize()
-        want = torch._grouped_mm(values, weight.dequantize(), sizes.cumsum(0, dtype=torch.int32))
+        want = _private.grouped_mm(values, weight.dequantize(), sizes.cumsum(0, dtype=torch.int32))
         verify(f"{label}, {name}", products[name](), want, tolerance=0.008)
     return products
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout.bench.workloads import Layer, expert_weights, normal, routing, verify
+from turnout.torch import _private
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,11 @@ class Step:
         """The most bytes that a step holds at once of what it frees again, by the allocator's own record."""
         if not self.grad_y.is_cuda:
             return math.nan
-        torch.cuda.memory._record_memory_history(context=None, stacks="python", clear_history=True)
+        _private.record_memory_history(context=None, stacks="python", clear_history=True)
         try:
             results = self()
-            events = torch.cuda.memory._snapshot()["device_traces"][self.grad_y.get_device()]
+            events = _private.memory_snapshot()["device_traces"][self.grad_y.get_device()]
         finally:
-            torch.cuda.memory._record_memory_history(enabled=None)
+            _private.record_memory_history(enabled=None)
         del results
         return peak_of_temporaries(events)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import turnout.torch
 from turnout.check.framework import Arrays, Case, Floats, Framework, Integers, UnavailableError
+from turnout.torch import _private
 
 
 class Torch(Framework):
@@ -15,7 +16,7 @@ class Torch(Framework):
         self.ops = turnout.torch
         self.transposed_options = {}
         # Fills new outputs and workspaces with NaN, so that an element that is never written shows.
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        _private.set_deterministic(True, warn_only=True)
 
     def transposed(self, weight: Tensor) -> Tensor:
         return weight.mT

@@ -4,41 +4,28 @@ Unquantized products are each other's derivatives, so their gradients of any ord
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from turnout._rules.batched import (
-    CODING_OF_SCHEME,
     Coding,
     Placement,
     copy_along,
     folded_shape,
-    mxfp8_layout,
     product_fields,
+    side_along,
     switches,
 )
-from turnout.torch._operator import Library, Operator
+from turnout.torch._operands import operand_of, quantized_fields
+from turnout.torch._operator import Library
+from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
 from turnout.torch._training import refuse_create_graph
 from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
 
-
-class Factor(NamedTuple):
-    """Values, or one MXFP8 copy of them, in the three arguments that operators take."""
-
-    data: Tensor
-    scale: Tensor | None = None
-    scheme: str = Coding().scheme
-
-    @property
-    def coding(self) -> Coding:
-        return CODING_OF_SCHEME[self.scheme]
-
-    @property
-    def mT(self) -> "Factor":
-        return Factor(self.data, self.scale, self.coding.mT.scheme)
+Factor = Tensor | Quantized
 
 
 def batches_first(values: Tensor, batch_dim: int) -> Tensor:
@@ -48,12 +35,21 @@ def batches_first(values: Tensor, batch_dim: int) -> Tensor:
     return values if batch_dim == 0 else values.transpose(0, 1)
 
 
-def factor_of(operand: Tensor | Quantized, axis: int) -> Factor:
-    """For a product that sums over the axis -1 or -2 of `operand`'s matrices."""
-    if isinstance(operand, Tensor):
-        return Factor(operand.detach())
-    copy, coding = copy_along(operand, axis)
-    return Factor(batches_first(copy.data, operand.batch_dim or 0), copy.scale, coding.scheme)
+def _transposed(factor: Factor) -> Factor:
+    """Unlike `mT`, this takes a quantized operand whose batches are interleaved."""
+    if isinstance(factor, Tensor):
+        return factor.mT
+    return Quantized(factor._layout, factor.dtype, factor._buffers, not factor.transposed)
+
+
+def _put(name: str, factor: Factor, axis: int, tensors: Tensors, options: Options) -> None:
+    """Adds the factor of a product that sums over the axis -1 or -2 of its matrices to a record."""
+    if isinstance(factor, Tensor):
+        tensors[name] = factor
+        return
+    buffers, described = quantized_fields(name, factor, side_along(factor, axis))
+    tensors.update(buffers)
+    options.update(described)
 
 
 def _has_rows(matrices: Tensor) -> bool:
@@ -67,7 +63,7 @@ def _readable(matrices: Tensor) -> Tensor:
     return matrices if _has_rows(matrices) or _has_rows(matrices.mT) else matrices.contiguous()
 
 
-def to_mxfp8(values: Tensor, along_last: bool, along_rows: bool) -> Quantized:
+def _to_mxfp8(values: Tensor, along_last: bool, along_rows: bool) -> Quantized:
     """The wanted copies of [G, rows, cols], from one read of it in its own stride order."""
     values = _readable(values.detach())
     if _has_rows(values):
@@ -75,22 +71,21 @@ def to_mxfp8(values: Tensor, along_last: bool, along_rows: bool) -> Quantized:
     return quantize(values.mT, "mxfp8", rowwise=along_rows, columnwise=along_last, batch_dim=0).mT
 
 
-def uses_native_mxfp8(data: Tensor, *scales: Tensor | None) -> bool:
-    return switches.native_mxfp8 and data.is_cuda and all(scale is not None for scale in scales)
+def uses_native_mxfp8(data: Tensor, both_quantized: bool) -> bool:
+    return switches.native_mxfp8 and data.is_cuda and both_quantized
 
 
 def _as_stored(factor: Factor, swizzled: bool) -> tuple[Tensor, Tensor | None, Coding]:
-    data, scale, coding = factor.data, factor.scale, factor.coding
-    if not _has_rows(data):
-        data, coding = (
-            (data.mT, coding.mT) if scale is None and _has_rows(data.mT) else (data.contiguous(), coding)
+    """A quantized `factor` has one copy."""
+    if isinstance(factor, Tensor):
+        if _has_rows(factor):
+            return factor, None, Coding()
+        return (
+            (factor.mT, None, Coding(True)) if _has_rows(factor.mT) else (factor.contiguous(), None, Coding())
         )
-    if swizzled and scale is not None and coding.format is not None and not coding.swizzled:
-        side = "col" if coding.columnwise else "row"
-        layout = mxfp8_layout(coding.format, 0, data.shape)
-        alone = Quantized(layout, torch.bfloat16, {f"{side}_data": data, f"{side}_scale": scale}).swizzle()
-        scale, coding = copy_along(alone, -1)[0].scale, coding._replace(swizzled=True)
-    return data, scale, coding
+    copy, coding = copy_along(factor.swizzle() if swizzled else factor, -1)
+    data = batches_first(copy.data, factor.batch_dim or 0)
+    return data if _has_rows(data) else data.contiguous(), copy.scale, coding
 
 
 def _placement(stored: Tensor) -> Placement:
@@ -106,12 +101,12 @@ def _multiply(
         return
     if not _has_rows(out):
         if bias is None and _has_rows(out.mT):
-            return _multiply(library, right.mT, left.mT, out.mT, None, add)
+            return _multiply(library, _transposed(right), _transposed(left), out.mT, None, add)
         packed = out.contiguous()
         _multiply(library, left, right, packed, bias, add)
         out.copy_(packed)
         return
-    native = uses_native_mxfp8(out, left.scale, right.scale)
+    native = uses_native_mxfp8(out, isinstance(left, Quantized) and isinstance(right, Quantized))
     b, b_scale, b_coding = _as_stored(left, native)
     a, a_scale, a_coding = _as_stored(right, native)
     fields = product_fields(_placement(b), b_coding, _placement(a), a_coding, _placement(out))
@@ -125,21 +120,6 @@ def _multiply(
     )
 
 
-def _new_product(
-    library: Library,
-    left: Factor,
-    right: Factor,
-    bias: Tensor | None,
-    order: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    batches, *left_shape = left.data.shape
-    rows, cols = left.coding.shape_of(*left_shape)[0], right.coding.shape_of(*right.data.shape[1:])[1]
-    out = torch.empty_permuted((batches, rows, cols), list(order), dtype=dtype, device=left.data.device)
-    _multiply(library, left, right, out, bias)
-    return out
-
-
 def _order_of(matrices: Tensor) -> list[int]:
     """Its axes from the outermost in memory to the innermost. One that is not stepped along goes first."""
     order: list[int] = []
@@ -151,142 +131,118 @@ def _order_of(matrices: Tensor) -> list[int]:
     return order
 
 
-@Operator
-def batched_gemm(
+@RecordOperator
+def _batched_gemm(
     library: Library,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
+    tensors: Tensors,
+    options: Options,
+    shape: Sequence[int],
     order: Sequence[int],
     dtype: torch.dtype,
     main_grad: Tensor | None,
-) -> Tensor:
-    """The result's axes lie in memory in the `order` given."""
-    return _new_product(library, Factor(x), Factor(w), bias, order, dtype)
+) -> Tensors:
+    """Beside its quantized form, "x" or "w" only receives a gradient. "kept_x" and "kept_w" are passed on."""
+    x, w = operand_of("x", tensors, options), operand_of("w", tensors, options)
+    out = torch.empty_permuted(shape, list(order), dtype=dtype, device=x.device)
+    _multiply(library, x, w, out, tensors.get("bias"))
+    return {"out": out}
 
 
-@Operator
-def _batched_gemm_of_factors(
-    library: Library,
-    left: Tensor,
-    left_scale: Tensor | None,
-    left_scheme: str,
-    right: Tensor,
-    right_scale: Tensor | None,
-    right_scheme: str,
+def _batched_gemm_add(library: Library, tensors: Tensors, options: Options, out: Tensor) -> Tensors:
+    _multiply(library, operand_of("x", tensors, options), operand_of("w", tensors, options), out, add=True)
+    return {}
+
+
+_add_product = RecordOperator(_batched_gemm_add, (), mutates=("out",))
+
+
+def needs_grad(operand: Factor | None) -> bool:
+    return isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled()
+
+
+def _shape_of(factor: Factor) -> tuple[int, ...]:
+    if isinstance(factor, Tensor):
+        return factor.shape
+    layout = factor._layout
+    return layout.parts, *((layout.cols, layout.rows) if factor.transposed else (layout.rows, layout.cols))
+
+
+def product(
+    x: Factor,
+    w: Factor,
     order: Sequence[int],
     dtype: torch.dtype,
+    bias: Tensor | None = None,
+    recipe: str | None = None,
+    main_grad: Tensor | None = None,
+    anchor: Tensor | None = None,
 ) -> Tensor:
-    factors = Factor(left, left_scale, left_scheme), Factor(right, right_scale, right_scheme)
-    return _new_product(library, *factors, None, order, dtype)
+    """[G, rows, out], whose axes lie in memory in the `order` given. `anchor` stands for a quantized `w`."""
+    tensors = given(
+        x=x if isinstance(x, Tensor) else None, w=w if isinstance(w, Tensor) else anchor, bias=bias
+    )
+    needs_x = needs_grad(x)
+    needs_w = (
+        needs_grad(tensors["w"]) if "w" in tensors else main_grad is not None and torch.is_grad_enabled()
+    )
+    options = {"needs_w": needs_w, "recipe": recipe}
+    shape = (*_shape_of(x)[:2], _shape_of(w)[2])
+    # Without a recipe the gradients are exact, so they come from the copies that the product reads.
+    if recipe is not None:
+        x = _to_mxfp8(x, True, needs_w) if isinstance(x, Tensor) else x
+        w = _to_mxfp8(w, needs_x, True) if isinstance(w, Tensor) else w
+        if needs_w:
+            _put("kept_x", x, -2, tensors, options)
+        if needs_x:
+            _put("kept_w", w, -1, tensors, options)
+    _put("x", x, -1, tensors, options)
+    _put("w", w, -2, tensors, options)
+    return _batched_gemm(tensors, options, shape, order, dtype, main_grad)["out"]
 
 
-def _batched_gemm_add(
-    library: Library,
-    left: Tensor,
-    left_scale: Tensor | None,
-    left_scheme: str,
-    right: Tensor,
-    right_scale: Tensor | None,
-    right_scheme: str,
-    out: Tensor,
-) -> None:
-    factors = Factor(left, left_scale, left_scheme), Factor(right, right_scale, right_scheme)
-    _multiply(library, *factors, out, add=True)
-
-
-_add_product: Operator[..., None] = Operator(_batched_gemm_add, mutates=("out",))
-
-
-@Operator
-def quantized_batched_gemm(
-    library: Library,
-    x: Tensor | None,
-    w: Tensor | None,
-    bias: Tensor | None,
-    order: Sequence[int],
-    dtype: torch.dtype,
-    main_grad: Tensor | None,
-    quantizes_grad: bool,
-    left: Tensor,
-    left_scale: Tensor | None,
-    left_scheme: str,
-    right: Tensor,
-    right_scale: Tensor | None,
-    right_scheme: str,
-    kept_x: Tensor | None,
-    kept_x_scale: Tensor | None,
-    kept_x_scheme: str,
-    kept_w: Tensor | None,
-    kept_w_scale: Tensor | None,
-    kept_w_scheme: str,
-) -> Tensor:
-    """`left` by `right`. `x` and `w` only receive gradients, which come from the two kept factors."""
-    factors = Factor(left, left_scale, left_scheme), Factor(right, right_scale, right_scheme)
-    return _new_product(library, *factors, bias, order, dtype)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...]) -> None:
-    """What gradients look like, from the arguments that both differentiable operators begin with."""
-    ctx.x_order, ctx.w_order = (None if t is None else _order_of(t) for t in inputs[:2])
-    ctx.x_dtype, ctx.w_dtype, ctx.bias_dtype = (None if t is None else t.dtype for t in inputs[:3])
+def _keep(ctx: Any, tensors: Tensors, results: Tensors, *rest: Any) -> Tensors:
     # Not saved with the rest: other micro-batches add to the buffer before this one's backward pass.
-    ctx.main_grad = inputs[5]
+    ctx.main_grad = rest[-1]
+    ctx.like = {name: (_order_of(t), t.dtype) for name, t in tensors.items() if name in ("x", "w", "bias")}
+    ctx.prefix = "" if ctx.options["recipe"] is None else "kept_"
+    kept: Tensors = {}
+    for name, is_needed in (("x", ctx.options["needs_w"]), ("w", "x" in ctx.needed)):
+        if is_needed:
+            prefix = f"quantized_{ctx.prefix}{name}_"
+            kept |= {field: t for field, t in tensors.items() if field.startswith(prefix)} or {
+                name: tensors[name]
+            }
+    return kept
 
 
-def _bias_grad(ctx: Any, grad_out: Tensor) -> Tensor | None:
-    return grad_out.sum(1, dtype=torch.float32).to(ctx.bias_dtype) if ctx.needs_input_grad[2] else None
-
-
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _remember(ctx, inputs)
-    needs_x, needs_w = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(inputs[0] if needs_w else None, inputs[1] if needs_x else None)
-
-
-def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, w = ctx.saved_tensors
-    grad_x = grad_w = None
-    if x is not None or w is not None:
-        operand = _readable(grad_out.to(ctx.x_dtype))
-    if w is not None:
-        grad_x = batched_gemm(operand, w.mT, None, ctx.x_order, ctx.x_dtype, None)
-    if x is not None and ctx.main_grad is None:
-        grad_w = batched_gemm(x.mT, operand, None, ctx.w_order, ctx.w_dtype, None)
-    elif x is not None:
-        _add_product(*Factor(x.detach()).mT, *Factor(operand.detach()), ctx.main_grad)
-    return grad_x, grad_w, _bias_grad(ctx, grad_out), None, None, None
-
-
-def _setup_quantized(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _remember(ctx, inputs)
-    ctx.quantizes_grad = inputs[6]
-    x, x_scale, ctx.x_scheme, w, w_scale, ctx.w_scheme = inputs[-6:]
-    ctx.save_for_backward(x, x_scale, w, w_scale)
-
-
-def _backward_quantized(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_create_graph("batched_gemm with a recipe or a quantized operand")
-    x, x_scale, w, w_scale = ctx.saved_tensors
-    grad_x = grad_w = None
-    operand: Tensor | Quantized
-    if x is not None or w is not None:
-        if ctx.quantizes_grad:
-            operand = to_mxfp8(grad_out, w is not None, x is not None)
-        else:
-            operand = _readable(grad_out.to(torch.bfloat16))
-    if w is not None:
-        grad_x = _batched_gemm_of_factors(
-            *factor_of(operand, -1), *Factor(w, w_scale, ctx.w_scheme).mT, ctx.x_order, ctx.x_dtype
+def _backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
+    is_quantized = "quantized_x_format" in ctx.options or "quantized_w_format" in ctx.options
+    if is_quantized:
+        refuse_create_graph("batched_gemm with a recipe or a quantized operand")
+    needs_x, needs_w = "x" in wanted, "w" in wanted if "w" in ctx.inputs else ctx.options["needs_w"]
+    grads = {}
+    operand: Factor
+    if ctx.options["recipe"] is not None and (needs_x or needs_w):
+        operand = _to_mxfp8(grad_out, needs_x, needs_w)
+    elif needs_x or needs_w:
+        operand = _readable(grad_out.to(torch.bfloat16 if is_quantized else ctx.like["x"][1]))
+    if needs_x:
+        grads["x"] = product(
+            operand, _transposed(operand_of(f"{ctx.prefix}w", saved, ctx.options)), *ctx.like["x"]
         )
-    if x is not None:
-        factors = (*Factor(x, x_scale, ctx.x_scheme).mT, *factor_of(operand, -2))
+    if needs_w:
+        x = _transposed(operand_of(f"{ctx.prefix}x", saved, ctx.options))
         if ctx.main_grad is None:
-            grad_w = _batched_gemm_of_factors(*factors, ctx.w_order, ctx.w_dtype)
+            grads["w"] = product(x, operand, *ctx.like["w"])
         else:
-            _add_product(*factors, ctx.main_grad)
-    return grad_x, grad_w, _bias_grad(ctx, grad_out), *[None] * 16
+            record: tuple[Tensors, Options] = {}, {}
+            with torch.no_grad():
+                _put("x", x, -1, *record)
+                _put("w", operand, -2, *record)
+                _add_product(*record, ctx.main_grad)
+    if "bias" in wanted:
+        grads["bias"] = grad_out.sum(1, dtype=torch.float32).to(ctx.like["bias"][1])
+    return grads
 
 
-batched_gemm.register_autograd(_setup, _backward)
-quantized_batched_gemm.register_autograd(_setup_quantized, _backward_quantized)
+_batched_gemm.register_autograd(_keep, _backward)

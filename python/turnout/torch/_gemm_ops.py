@@ -9,193 +9,125 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.torch._operands import (
-    Operand,
-    dequantize_splits,
-    put_quantized,
-    stored_width,
-)
-from turnout.torch._operator import Library, Operator
+from turnout.torch._operands import operand_of
+from turnout.torch._operator import Library
+from turnout.torch._record_operator import Options, RecordOperator, Tensors
 from turnout.torch._training import refuse_create_graph
 
 
-def _groups(sizes: Tensor, offset: int, offset_tensor: Tensor | None) -> dict[str, object]:
-    return {"group_sizes": sizes, "group_offset": offset, "group_offset_tensor": offset_tensor}
-
-
-@Operator
+@RecordOperator
 def grouped_gemm(
-    library: Library,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    sizes: Tensor,
-    offset: int,
-    offset_tensor: Tensor | None,
-    out_dtype: torch.dtype,
-    main_grad: Tensor | None,
-    recipe: str | None = None,
-    seed: Tensor | None = None,
-    input_gradient: bool = False,
-    w_scheme: str = "",
-    w_scale: Tensor | None = None,
-    w_global_scale: Tensor | None = None,
-    x_scheme: str = "",
-    x_scale: Tensor | None = None,
-    x_global_scale: Tensor | None = None,
-    x_offsets: Tensor | None = None,
-) -> Tensor:
-    """An operand with a scheme is quantized. For the input gradient, a weight's codes come as they are."""
-    fields = {"x": x, "w": w, **_groups(sizes, offset, offset_tensor)}
-    width: tuple[int, ...] = w.shape[-1:]
-    if recipe is not None or w_scheme:
-        fields |= {"recipe": recipe, "seed_tensor": seed, "input_gradient": input_gradient}
-    if w_scheme:
-        put_quantized(
-            fields, "w", Operand(w, w_scheme, w_scale, w_global_scale), transposed=not input_gradient
-        )
-        width = (stored_width(w.shape[2], w_scheme) if input_gradient else w.shape[1],)
-    if x_scheme:
-        put_quantized(fields, "x", Operand(x, x_scheme, x_scale, x_global_scale), offsets=x_offsets)
-    out = x.new_empty((*x.shape[:1], *width), dtype=out_dtype)
-    library.grouped_gemm(bias=bias, out=out, **fields)
-    return out
+    library: Library, tensors: Tensors, options: Options, dtype: torch.dtype, main_grad: Tensor | None
+) -> Tensors:
+    x = tensors["x" if "x" in tensors else "quantized_x_row_data"]
+    side = "rows" if options.get("quantized_w_transposed") else "cols"
+    width = tensors["w"].shape[-1:] if "w" in tensors else (options[f"quantized_w_{side}"],)
+    out = x.new_empty((*x.shape[:1], *width), dtype=dtype)
+    library.grouped_gemm(tensors, options, out=out)
+    return {"out": out}
 
 
-@Operator
-def grouped_gemm_weight_grad(
-    library: Library,
-    x: Tensor,
-    grad_out: Tensor,
-    like: Tensor,
-    sizes: Tensor,
-    offset: int,
-    offset_tensor: Tensor | None,
-    recipe: str | None = None,
-    seed: Tensor | None = None,
-) -> Tensor:
-    grad_w = torch.empty_like(like)
-    groups = _groups(sizes, offset, offset_tensor)
-    library.grouped_gemm_weight_grad(
-        x=x, grad_out=grad_out, grad_w=grad_w, recipe=recipe, seed_tensor=seed, **groups
-    )
-    return grad_w
+@RecordOperator
+def grouped_gemm_weight_grad(library: Library, tensors: Tensors, options: Options, like: Tensor) -> Tensors:
+    out = torch.empty_like(like)
+    library.grouped_gemm_weight_grad(tensors, options, grad_w=out)
+    return {"out": out}
 
 
-@Operator
+@RecordOperator
 def _grouped_gemm_bias_grad(
-    library: Library,
-    grad_out: Tensor,
-    count: int,
-    dtype: torch.dtype,
-    sizes: Tensor,
-    offset: int,
-    offset_tensor: Tensor | None,
-) -> Tensor:
-    grad_bias = grad_out.new_empty((count, grad_out.shape[1]), dtype=dtype)
-    groups = _groups(sizes, offset, offset_tensor)
-    library.grouped_gemm_weight_grad(grad_out=grad_out, grad_bias=grad_bias, **groups)
-    return grad_bias
+    library: Library, tensors: Tensors, options: Options, count: int, dtype: torch.dtype
+) -> Tensors:
+    out = tensors["grad_out"].new_empty((count, tensors["grad_out"].shape[1]), dtype=dtype)
+    library.grouped_gemm_weight_grad(tensors, options, grad_bias=out)
+    return {"out": out}
 
 
 def _grouped_gemm_add_weight_grad(
-    library: Library,
-    x: Tensor,
-    grad_out: Tensor,
-    main_grad: Tensor,
-    sizes: Tensor,
-    offset: int,
-    offset_tensor: Tensor | None,
-    recipe: str | None = None,
-    seed: Tensor | None = None,
-) -> None:
-    groups = _groups(sizes, offset, offset_tensor)
-    library.grouped_gemm_weight_grad(
-        x=x, grad_out=grad_out, grad_w=main_grad, accumulate=1, recipe=recipe, seed_tensor=seed, **groups
-    )
+    library: Library, tensors: Tensors, options: Options, main_grad: Tensor
+) -> Tensors:
+    library.grouped_gemm_weight_grad(tensors, options, grad_w=main_grad, accumulate=True)
+    return {}
 
 
-_add_weight_grad = Operator(_grouped_gemm_add_weight_grad, mutates=("main_grad",))
+_add_weight_grad = RecordOperator(_grouped_gemm_add_weight_grad, (), mutates=("main_grad",))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], *operands: Tensor | None) -> None:
-    """Saves `operands` and the groups, which every operator has as its arguments 3 to 5."""
-    sizes, ctx.offset, offset_tensor = inputs[3:6]
-    ctx.save_for_backward(sizes, offset_tensor, *operands)
+def _only(fields: dict[str, Any], *prefixes: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name.startswith(prefixes)}
 
 
-def _restore(ctx: Any) -> tuple[tuple[Tensor, int, Tensor | None], list[Tensor]]:
-    sizes, offset_tensor, *operands = ctx.saved_tensors
-    return (sizes, ctx.offset, offset_tensor), operands
-
-
-_NOTHING_QUANTIZED = (None, None, False, "", None, None, "", None, None, None)
-
-
-def _setup_gemm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, w, bias = inputs[:3]
+def _keep_gemm(
+    ctx: Any, tensors: Tensors, results: Tensors, dtype: torch.dtype, main_grad: Tensor | None
+) -> Tensors:
     # Not saved with the rest: other micro-batches add to the buffer before this one's backward pass.
-    ctx.main_grad = inputs[7]
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    quantization: Any = (*inputs[8:], *_NOTHING_QUANTIZED[len(inputs) - 8 :])
-    ctx.recipe, seed, ctx.input_gradient, ctx.w_scheme, *w_scales = quantization[:6]
-    ctx.x_scheme, *x_scales = quantization[6:]
-    ctx.dtype = w.dtype if ctx.x_scheme else x.dtype
-    rows = (x, *x_scales) if ctx.needs_input_grad[1] else (None,) * 4
-    _save(ctx, inputs, w, seed, *w_scales, *rows)
+    ctx.main_grad = main_grad
+    ctx.bias_dtype = tensors["bias"].dtype if "bias" in tensors else None
+    ctx.dtype = tensors.get("x", tensors.get("w", results["out"])).dtype
+    rows = ("x", "quantized_x") if "w" in ctx.needed else ()
+    return _only(tensors, "group", "seed", "w", "quantized_w", *rows)
 
 
-def _gemm_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    groups, (w, seed, w_scale, w_global_scale, x, x_scale, x_global_scale, x_offsets) = _restore(ctx)
-    if ctx.recipe is not None:
+def _gemm_backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
+    if "recipe" in ctx.options:
         refuse_create_graph("grouped_gemm with a recipe")
-    needs_x, needs_w, needs_bias = ctx.needs_input_grad[:3]
-    grad_x = grad_w = grad_bias = None
-    if needs_x or needs_w:
+    shared, options = _only(saved, "group", "seed"), _only(ctx.options, "group", "recipe")
+    grads = {}
+    if wanted - {"bias"}:
         # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
         operand = grad_out.to(ctx.dtype).contiguous()
-    if needs_x:
-        quantization: Any = (ctx.recipe, seed, not ctx.input_gradient, ctx.w_scheme, w_scale, w_global_scale)
-        grad_x = grouped_gemm(
-            operand, w if ctx.w_scheme else w.mT, None, *groups, ctx.dtype, None, *quantization
-        )
-    if needs_w and ctx.x_scheme:
-        x = dequantize_splits(Operand(x, ctx.x_scheme, x_scale, x_global_scale), x_offsets, w.dtype)
-    if needs_w and ctx.main_grad is None:
-        grad_w = grouped_gemm_weight_grad(x, operand, w.detach(), *groups, ctx.recipe, seed)
-    elif needs_w:
-        _add_weight_grad(x.detach(), operand.detach(), ctx.main_grad, *groups, ctx.recipe, seed)
-    if needs_bias:
-        grad_bias = _grouped_gemm_bias_grad(grad_out, w.shape[0], ctx.bias_dtype, *groups)
-    return grad_x, grad_w, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
+    if "x" in wanted:
+        w = {"w": saved["w"].mT} if "w" in saved else _only(saved, "quantized_w")
+        dgrad = options | _only(ctx.options, "quantized_w")
+        if "w" not in saved:
+            dgrad["quantized_w_transposed"] = not dgrad["quantized_w_transposed"]
+        if "w" not in saved or "recipe" in options:
+            dgrad["input_gradient"] = not ctx.options.get("input_gradient")
+        grads["x"] = grouped_gemm({"x": operand, **w, **shared}, dgrad, ctx.dtype, None)["out"]
+    if "w" in wanted:
+        x = saved["x"] if "x" in saved else operand_of("x", saved, ctx.options).dequantize(ctx.dtype)
+        if ctx.main_grad is None:
+            wgrad = {"x": x, "grad_out": operand, **shared}
+            grads["w"] = grouped_gemm_weight_grad(wgrad, options, saved["w"].detach())["out"]
+        else:
+            _add_weight_grad(
+                {"x": x.detach(), "grad_out": operand.detach(), **shared}, options, ctx.main_grad
+            )
+    if "bias" in wanted:
+        count = saved["w" if "w" in saved else "quantized_w_row_data"].shape[0]
+        tensors = {"grad_out": grad_out, **_only(saved, "group")}
+        grads["bias"] = _grouped_gemm_bias_grad(tensors, _only(options, "group"), count, ctx.bias_dtype)[
+            "out"
+        ]
+    return grads
 
 
-def _setup_weight_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _save(ctx, inputs, *inputs[:2])
+def _product(ctx: Any, saved: Tensors, dtype: torch.dtype, **operands: Tensor) -> Tensor:
+    return grouped_gemm(operands | _only(saved, "group"), ctx.options, dtype, None)["out"]
 
 
-def _weight_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    groups, (x, y) = _restore(ctx)
+def _weight_grad_backward(ctx: Any, saved: Tensors, wanted: set[str], grad: Tensor) -> Tensors:
+    x, y = saved["x"], saved["grad_out"]
     grad = grad.to(x.dtype)
     if 1 not in grad.stride()[1:]:
         grad = grad.contiguous()
-    grad_x = grouped_gemm(y, grad.mT, None, *groups, x.dtype, None) if ctx.needs_input_grad[0] else None
-    grad_y = grouped_gemm(x, grad, None, *groups, y.dtype, None) if ctx.needs_input_grad[1] else None
-    return grad_x, grad_y, *[None] * (len(ctx.needs_input_grad) - 2)
+    factors = {"x": (y, grad.mT), "grad_out": (x, grad)}
+    return {
+        name: _product(ctx, saved, x.dtype, x=a, w=b) for name, (a, b) in factors.items() if name in wanted
+    }
 
 
-def _setup_bias_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.rows, ctx.dtype = inputs[0].shape[0], inputs[0].dtype
-    _save(ctx, inputs)
+def _keep_groups(ctx: Any, tensors: Tensors, *_: object) -> Tensors:
+    ctx.rows, ctx.dtype = tensors["grad_out"].shape[0], tensors["grad_out"].dtype
+    return _only(tensors, "group")
 
 
-def _bias_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    groups, _ = _restore(ctx)
+def _bias_grad_backward(ctx: Any, saved: Tensors, wanted: set[str], grad: Tensor) -> Tensors:
     # A product with no terms leaves each row its group's bias.
     x, w = grad.new_empty((ctx.rows, 0)), grad.new_empty((grad.shape[0], 0, grad.shape[1]))
-    return grouped_gemm(x, w, grad, *groups, ctx.dtype, None), None, None, None, None, None
+    return {"grad_out": _product(ctx, saved, ctx.dtype, x=x, w=w, bias=grad)}
 
 
-grouped_gemm.register_autograd(_setup_gemm, _gemm_backward)
-grouped_gemm_weight_grad.register_autograd(_setup_weight_grad, _weight_grad_backward)
-_grouped_gemm_bias_grad.register_autograd(_setup_bias_grad, _bias_grad_backward)
+grouped_gemm.register_autograd(_keep_gemm, _gemm_backward)
+grouped_gemm_weight_grad.register_autograd(lambda ctx, tensors, *_: tensors, _weight_grad_backward)
+_grouped_gemm_bias_grad.register_autograd(_keep_groups, _bias_grad_backward)

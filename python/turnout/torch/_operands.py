@@ -1,56 +1,63 @@
-"""Quantized operands on their way through an operator, which takes only tensors and plain values.
+"""The operands of a product, plain or quantized, as fields of a record."""
 
-An operand's codes stand in its tensor's place. Its scheme, scales and NVFP4's global scale go beside them.
-"""
-
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from turnout._quant.layout import Layout
 from turnout.torch._arguments import check_tensor
-from turnout.torch._quant_ops import dequantize_op
+from turnout.torch._record_operator import Options, Tensors
+from turnout.torch._training import check_main_grad
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
-_GLOBAL_KINDS = ("amax", "multiplier", "divisor")
+
+def quantized_fields(
+    name: str, operand: Quantized | GroupedQuantized, side: str = "row"
+) -> tuple[Tensors, Options]:
+    """One copy, as the descriptor that takes the place of the tensor `name`. No gradient reaches it."""
+    tensors, options = operand._fields(f"quantized_{name}", side)
+    if isinstance(operand, Quantized) and operand.transposed:
+        options[f"quantized_{name}_transposed"] = True
+    return {field: t.detach() if t.requires_grad else t for field, t in tensors.items()}, options
 
 
-class Operand(NamedTuple):
-    """A plain tensor has an empty scheme."""
-
-    data: Any
-    scheme: str = ""
-    scale: Tensor | None = None
-    global_scale: Tensor | None = None
-
-
-def row_copy(quantized: Quantized | GroupedQuantized) -> Operand:
-    layout, buffers = quantized._layout, quantized._buffers
-    kind = "amax" if "row_amax" in buffers else "multiplier" if "row_multiplier" in buffers else "divisor"
-    parity = "odd" if layout.cols % 2 else "even"
-    scheme = f"{layout.scheme},{kind},{parity}"
-    return Operand(buffers["row_data"], scheme, buffers["row_scale"], buffers.get(f"row_{kind}"))
+def operand_of(name: str, tensors: Tensors, options: Options) -> Any:
+    """The reverse: the quantized operand `name` with its leading axes folded, or else the tensor or None."""
+    prefix = f"quantized_{name}_"
+    if f"{prefix}format" not in options:
+        return tensors.get(name)
+    layout = Layout.from_options(prefix[:-1], options)
+    buffers = {field.removeprefix(prefix): t for field, t in tensors.items() if field.startswith(prefix)}
+    if layout.splits is not None:
+        return GroupedQuantized(layout, torch.bfloat16, buffers)
+    return Quantized(layout, torch.bfloat16, buffers, f"{prefix}transposed" in options)
 
 
-def weight_operand(operation: str, name: str, w: Tensor | Quantized, main_grad: object = None) -> Operand:
+def put_weight(operation: str, name: str, w: Tensor | Quantized, tensors: Tensors, options: Options) -> None:
+    """Adds a weight [G, in, out] to a record."""
     if not isinstance(w, Quantized):
         check_tensor(operation, name, w)
-        return Operand(w)
-    if main_grad is not None:
-        raise ValueError(f"{operation}: a quantized {name} has no gradient, got a main_grad buffer for it")
-    if torch.compiler.is_compiling():
-        return _checked_weight(operation, name, w)
+        tensors[name] = w
+        return
     # A Quantized never changes, and a decoding step has few microseconds to spare.
-    operand: Operand | None = w.__dict__.get("_operand")
-    if operand is None:
-        operand = w.__dict__["_operand"] = _checked_weight(operation, name, w)
-    return operand
+    known = {} if torch.compiler.is_compiling() else w.__dict__.setdefault("_as_weight", {})
+    if name not in known:
+        _check_weight(operation, name, w)
+        known[name] = quantized_fields(name, w)
+    tensors |= known[name][0]
+    options |= known[name][1]
 
 
-def _checked_weight(operation: str, name: str, w: Quantized) -> Operand:
+def check_weight_main_grad(
+    operation: str, name: str, main_grad: Tensor, label: str, w: Tensor | Quantized
+) -> None:
+    if isinstance(w, Quantized):
+        raise ValueError(f"{operation}: a quantized {label} has no gradient, got a main_grad buffer for it")
+    check_main_grad(operation, name, main_grad, w)
+
+
+def _check_weight(operation: str, name: str, w: Quantized) -> None:
     if w.batch_dim != 0 or len(w._layout.shape) != 3:
         raise ValueError(
             f"{operation}: {name} must be quantized from three axes with batch_dim=0, "
@@ -61,60 +68,3 @@ def _checked_weight(operation: str, name: str, w: Quantized) -> Operand:
             f"{operation}: {name} must have row-wise blocks along `in`, as `quantize(w_out_in, format, "
             f"batch_dim=0).mT` has, got {'only a column-wise copy' if w.transposed else 'blocks along `out`'}"
         )
-    return row_copy(w)
-
-
-def stored_width(code_bytes: int, scheme: str) -> int:
-    """The values in a row of codes."""
-    return 2 * code_bytes - int(scheme.endswith("odd")) if "fp4" in scheme else code_bytes
-
-
-def _describe(
-    name: str, scheme: str, shape: tuple[int, ...], splits: int | None, transposed: bool
-) -> tuple[dict[str, Any], str, str, str]:
-    """The fields that follow from a scheme and the shape of its codes, and the names of those for tensors."""
-    layout_scheme, kind, _ = scheme.split(",")
-    layout = Layout.from_scheme(layout_scheme, (*shape[:-1], stored_width(shape[-1], scheme)), splits)
-    argument = f"quantized_{name}"
-    fields = layout.descriptor(argument, {"transposed": transposed})
-    given = {field: value for field, value in fields.items() if value is not False}
-    return given, f"{argument}_row_data", f"{argument}_row_scale", f"{argument}_row_{kind}"
-
-
-_describe_again = functools.lru_cache(maxsize=256)(_describe)
-
-
-def put_quantized(
-    fields: dict[str, Any],
-    name: str,
-    operand: Sequence[Any],
-    *,
-    offsets: Tensor | None = None,
-    transposed: bool = True,
-) -> None:
-    """Replace `fields[name]` by a quantized `Operand`'s descriptor: a weight, or splits with `offsets`."""
-    data, scheme, scale, global_scale = operand
-    splits = None
-    if offsets is not None:
-        fields[f"quantized_{name}_offsets"] = offsets
-        splits, transposed = offsets.shape[1] - 1, False
-    describe = _describe_again if type(data) is Tensor else _describe  # A tracer's lengths cannot be keys.
-    described, data_field, scale_field, global_field = describe(name, scheme, data.shape, splits, transposed)
-    del fields[name]
-    fields.update(described)
-    fields[data_field], fields[scale_field], fields[global_field] = data, scale, global_scale
-
-
-def dequantize_splits(operand: Operand, offsets: Tensor, dtype: torch.dtype) -> Tensor:
-    data, scheme, scale, global_scale = operand
-    layout_scheme, kind, _ = scheme.split(",")
-    copy = (data, scale, *(global_scale if kind == known else None for known in _GLOBAL_KINDS))
-    arguments: Any = (
-        *copy,
-        offsets,
-        layout_scheme,
-        (data.shape[0], stored_width(data.shape[1], scheme)),
-        False,
-        dtype,
-    )
-    return dequantize_op(*arguments)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,8 @@ from torch import Tensor
 from turnout import _C
 from turnout._quant.layout import Buffer, Layout
 from turnout._rules.options import blame_split_quantize
-from turnout.torch._operator import Library, Operator
+from turnout.torch._operator import Library
+from turnout.torch._record_operator import Options, RecordOperator, Tensors
 
 _ALIGNMENT = 256
 _warned: set[tuple[object, ...]] = set()
@@ -54,42 +54,28 @@ def _warn_if_slow(x: Tensor, layout: Layout, columnwise: bool) -> None:
 
 def _quantize(
     library: Library,
-    x: Tensor,
-    scheme: str,
+    tensors: Tensors,
+    options: Options,
     rowwise: bool,
     columnwise: bool,
-    scale_rule: str,
-    pow2: bool,
-    seed: int | None,
-    seed_tensor: Tensor | None,
-    sizes: Tensor | None,
     host_sizes: Sequence[int] | None,
-) -> list[Tensor]:
-    """The `output_buffers`, or with sizes the one allocation that `carve` divides."""
-    splits = len(host_sizes) if host_sizes is not None else None if sizes is None else sizes.shape[0]
-    layout = Layout.from_scheme(scheme, x.shape, splits)
+) -> Tensors:
+    """The `output_buffers`, or with sizes the one allocation, "bulk", that `carve` divides."""
+    x = tensors["x"]
+    layout = Layout.from_options("out", options, x.shape)
     buffers = layout.output_buffers(rowwise, columnwise)
-    if splits is None:
-        out = {name: x.new_empty(buffer.shape, dtype=_dtype(buffer)) for name, buffer in buffers.items()}
-        results = list(out.values())
+    if layout.splits is None:
+        results = out = {
+            name: x.new_empty(buffer.shape, dtype=_dtype(buffer)) for name, buffer in buffers.items()
+        }
     else:
-        results = [x.new_empty(_bulk_places(layout, buffers)[1], dtype=torch.uint8)]
-        out = carve(results[0], layout, buffers)
+        results = {"bulk": x.new_empty(_bulk_places(layout, buffers)[1], dtype=torch.uint8)}
+        out = carve(results["bulk"], layout, buffers)
     values = layout.fold(x)
     try:
-        library.quantize(
-            x=values,
-            sizes=sizes,
-            host_sizes=host_sizes,
-            scale_rule=scale_rule,
-            pow2=pow2,
-            stochastic=seed is not None,
-            seed=seed,
-            seed_tensor=seed_tensor,
-            **layout.descriptor("out", out),
-        )
+        library.quantize(tensors | {"x": values}, options, layout.arrays("out", out), host_sizes=host_sizes)
     except (TypeError, ValueError) as error:
-        if splits is not None:
+        if layout.splits is not None:
             blame_split_quantize(error)
         raise
     if library is _C and x.is_cuda and x.numel() > 0:  # type: ignore[comparison-overlap]
@@ -97,56 +83,25 @@ def _quantize(
     return results
 
 
-def _one_copy(
-    scheme: str, shape: Sequence[int], columnwise: bool, offsets: Tensor | None, **copy: Tensor | None
-) -> tuple[Layout, dict[str, Any]]:
-    """The layout, and the fields that hand one copy to the library."""
-    layout = Layout.from_scheme(scheme, shape, None if offsets is None else offsets.shape[1] - 1)
-    side = "col" if columnwise else "row"
-    buffers = {f"{side}_{name}": buffer for name, buffer in copy.items() if buffer is not None}
-    return layout, layout.descriptor("quantized", {"offsets": offsets, **buffers})
+_BUFFERS = tuple(f"{side}_{name}" for side in ("row", "col") for name in ("data", "scale", "amax"))
+quantize_op = RecordOperator(_quantize, (*_BUFFERS, "bulk"))
 
 
 def _dequantize(
-    library: Library,
-    data: Tensor,
-    scale: Tensor,
-    amax: Tensor | None,
-    multiplier: Tensor | None,
-    divisor: Tensor | None,
-    offsets: Tensor | None,
-    scheme: str,
-    shape: Sequence[int],
-    columnwise: bool,
-    dtype: torch.dtype,
-) -> Tensor:
-    copy = {"data": data, "scale": scale, "amax": amax, "multiplier": multiplier, "divisor": divisor}
-    layout, fields = _one_copy(scheme, shape, columnwise, offsets, **copy)
-    out = data.new_empty(shape, dtype=dtype)
-    library.dequantize(columnwise=columnwise, out=layout.fold(out), **fields)
-    return out
+    library: Library, tensors: Tensors, options: Options, shape: Sequence[int], dtype: torch.dtype
+) -> Tensors:
+    out = next(iter(tensors.values())).new_empty(shape, dtype=dtype)
+    library.dequantize(tensors, options, out=Layout.from_options("quantized", options, shape).fold(out))
+    return {"out": out}
 
 
-def _convert_scales(
-    library: Library,
-    data: Tensor,
-    scale: Tensor,
-    amax: Tensor | None,
-    multiplier: Tensor | None,
-    divisor: Tensor | None,
-    offsets: Tensor | None,
-    scheme: str,
-    shape: Sequence[int],
-    columnwise: bool,
-    swizzle: bool,
-) -> Tensor:
-    copy = {"data": data, "scale": scale, "amax": amax, "multiplier": multiplier, "divisor": divisor}
-    layout, fields = _one_copy(scheme, shape, columnwise, offsets, **copy)
-    out = scale.new_empty(layout.buffers(columnwise)["scale"].shape)
-    library.convert_scales(columnwise=columnwise, swizzle=swizzle, out=out, **fields)
-    return out
+def _convert_scales(library: Library, tensors: Tensors, options: Options, shape: Sequence[int]) -> Tensors:
+    scale = tensors["quantized_col_scale" if options["columnwise"] else "quantized_row_scale"]
+    layout = Layout.from_options("quantized", options, shape)
+    out = scale.new_empty(layout.buffers(options["columnwise"])["scale"].shape)
+    library.convert_scales(tensors, options, out=out)
+    return {"out": out}
 
 
-quantize_op = Operator(_quantize)
-dequantize_op = Operator(_dequantize)
-convert_scales_op = Operator(_convert_scales)
+dequantize_op = RecordOperator(_dequantize)
+convert_scales_op = RecordOperator(_convert_scales)

@@ -1,19 +1,12 @@
-"""What Python must know of the recipes, whose products are in src/gemm/quantized/recipe.cpp."""
-
-from typing import Any
+"""What Python must know of the recipes, whose products the library forms."""
 
 import torch
 from torch import Tensor
 
+from turnout._quant.formats import RECIPES
+from turnout.torch._record_operator import given
 from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
-
-_WEIGHT_OPTIONS: dict[str, dict[str, Any]] = {
-    "mxfp8": {"format": "mxfp8"},
-    "nvfp4": {"format": "nvfp4", "block": (16, 16)},
-    "fp8": {"format": "fp8"},
-    "fp8_block": {"format": "fp8", "block": (128, 128), "pow2": True},
-}
 
 
 def quantize_weight(values: Tensor, recipe: str) -> Quantized:
@@ -21,7 +14,7 @@ def quantize_weight(values: Tensor, recipe: str) -> Quantized:
 
     Codes saturate, so a group that is not finite gets NaN in its float32 scales. MXFP8 needs no help.
     """
-    quantized = quantize(values, **_WEIGHT_OPTIONS[recipe], columnwise=True, batch_dim=0)
+    quantized = quantize(values, **RECIPES[recipe], columnwise=True, batch_dim=0)
     scales = [buffer for buffer in quantized._buffers.values() if buffer.dtype == torch.float32]
     if scales and values.numel():
         zero_or_nan = 0 * torch.linalg.vector_norm(values.detach(), torch.inf, dim=(1, 2))
@@ -33,3 +26,7 @@ def quantize_weight(values: Tensor, recipe: str) -> Quantized:
 def draw_seed(recipe: str | None, device: torch.device) -> Tensor | None:
     """Drawn without gradients too, so that activation checkpointing uses the generator alike in both runs."""
     return torch.randint(2**62, (1,), device=device) if recipe == "nvfp4" else None
+
+
+def seed_fields(recipe: str, device: torch.device) -> dict[str, Tensor]:
+    return given(seed_tensor=draw_seed(recipe, device))

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from turnout.torch import _private
 from turnout.torch._arguments import FLOAT_TYPES, check_tensor
 from turnout.torch.quantized import Quantized
 
@@ -18,11 +19,16 @@ def is_autocasting(tensor: Tensor) -> bool:
 
 def autocast(tensor: MaybeTensor) -> MaybeTensor:
     """A product's operand in the type that a linear layer would multiply it in."""
-    if tensor is None or not torch._C._is_any_autocast_enabled():
+    if tensor is None or not _private.any_autocast_enabled():
         return tensor
     if not is_autocasting(tensor) or tensor.dtype not in FLOAT_TYPES:
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def autocast_fields(tensors: dict[str, Tensor], names: tuple[str, ...]) -> None:
+    if _private.any_autocast_enabled():
+        tensors.update({name: autocast(tensors[name]) for name in names if name in tensors})
 
 
 def weight_shape(

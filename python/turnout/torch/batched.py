@@ -1,7 +1,5 @@
 """One matrix product for each batch, whichever axis the batches lie on."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,8 +10,6 @@ from turnout.torch._arguments import check_devices, check_tensor, check_tensors
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.gemm import equal_groups_gemm
 from turnout.torch.quantized import Quantized
-
-_NOT_KEPT = (None, None, "")
 
 
 def _type_name(dtype: object) -> str | None:
@@ -39,40 +35,9 @@ def _check(
     check_devices("batched_gemm", "x", x.device, w=w, bias=bias)
 
 
-def _needs_grad(operand: Tensor | Quantized | None) -> bool:
-    return isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled()
-
-
-def _quantized_product(
-    x: Tensor | Quantized,
-    w: Tensor | Quantized,
-    bias: Tensor | None,
-    order: list[int],
-    dtype: torch.dtype,
-    main_grad: Tensor | None,
-    recipe: Recipe | None,
-    anchor: Tensor | None,
-) -> Tensor:
-    sources = x if isinstance(x, Tensor) else None, w if isinstance(w, Tensor) else anchor
-    needs_x = _needs_grad(x)
-    needs_w = _needs_grad(sources[1]) or (
-        sources[1] is None and main_grad is not None and torch.is_grad_enabled()
-    )
-    if recipe is not None:
-        x = ops.to_mxfp8(x, True, needs_w) if isinstance(x, Tensor) else x
-        w = ops.to_mxfp8(w, needs_x, True) if isinstance(w, Tensor) else w
-    left, right = ops.factor_of(x, -1), ops.factor_of(w, -2)
-    # Without a recipe the gradients are exact, so they come from the copies that the product read.
-    kept_x = _NOT_KEPT if not needs_w else left if recipe is None else ops.factor_of(x, -2)
-    kept_w = _NOT_KEPT if not needs_x else right if recipe is None else ops.factor_of(w, -1)
-    arguments: list[Any] = [*sources, bias, order, dtype, main_grad, recipe is not None]
-    arguments += [*left, *right, *kept_x, *kept_w]
-    return ops.quantized_batched_gemm(*arguments)
-
-
 def _new_anchor(x: Tensor | Quantized, bias: Tensor | None) -> Tensor | None:
     """What autograd takes for a quantized weight, so that its backward pass runs if nothing else needs it."""
-    if _needs_grad(x) or _needs_grad(bias) or not torch.is_grad_enabled():
+    if ops.needs_grad(x) or ops.needs_grad(bias) or not torch.is_grad_enabled():
         return None
     if torch.compiler.is_compiling():
         raise ValueError(
@@ -112,12 +77,10 @@ def anchored_batched_gemm(
         if isinstance(rows, Quantized):
             rows = ops.batches_first(rows.dequantize(torch.bfloat16), batch_dim)
         out = equal_groups_gemm(rows, w, bias, dtype)  # Only the grouped product has these formats.
-    elif isinstance(rows, Tensor) and isinstance(w, Tensor) and recipe is None:
-        out = ops.batched_gemm(rows, w, bias, order, dtype, main_grad)
     else:
         if isinstance(w, Quantized) and main_grad is not None and anchor is None:
             anchor = _new_anchor(x, bias)
-        out = _quantized_product(rows, w, bias, order, dtype, main_grad, recipe, anchor)
+        out = ops.product(rows, w, order, dtype, bias, recipe, main_grad, anchor)
     if batch_dim != 0:
         out = out.transpose(0, 1).contiguous()
     return out if len(x.shape) == 3 else out.view(*x.shape[:-1], w.shape[2])

@@ -1,46 +1,42 @@
 """The expert MLP."""
 
-from typing import Any
+from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
-from turnout._rules.options import check_activation_options, check_recipe
+from turnout._rules.experts import ExpertOptions, read_options, shows_options
+from turnout._rules.options import check_token_shapes
 from turnout.torch import _experts_ops as ops
-from turnout.torch._arguments import check_tensors
-from turnout.torch._experts_inference import call_directly, flatten_tokens, try_directly
-from turnout.torch._operands import Operand, weight_operand
-from turnout.torch._operator import direct_library, split_scalar
-from turnout.torch._recipes import draw_seed
-from turnout.torch._training import autocast, check_main_grad
+from turnout.torch._arguments import check_tensor, check_tensors
+from turnout.torch._operands import check_weight_main_grad, put_weight
+from turnout.torch._recipes import seed_fields
+from turnout.torch._training import autocast_fields
 from turnout.torch.quantized import Quantized
 
 
-def _gate_and_up(name: str, value: Any) -> tuple[Any, Any]:
+def _up_fields(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, (tuple, list)):
-        return None, value
+        return {"w_up": value}
     if len(value) != 2 or not all(isinstance(half, Tensor | Quantized) for half in value):
         raise TypeError(
             f"experts: {name} must be a tensor or a (gate, up) pair of tensors, got {len(value)} items"
         )
-    return value[0], value[1]
+    return {"w_up": value[1], "w_gate": value[0]}
 
 
-def _unpack_weights(
-    recipe: str | None, weights: tuple[Any, Any, Any], main_grads: tuple[Any, Any, Any]
-) -> tuple[Any, ...]:
-    """The tensors of up, gate and down, and then the operator's arguments from `recipe` on."""
-    check_recipe("experts", recipe)
-    up = weight_operand("experts", "w_up", weights[0], main_grads[0])
-    gate = (
-        Operand(None) if weights[1] is None else weight_operand("experts", "w_up", weights[1], main_grads[1])
-    )
-    down = weight_operand("experts", "w_down", weights[2], main_grads[2])
-    schemes = f"{up.scheme};{gate.scheme};{down.scheme}"
-    seed = None if recipe is None else draw_seed(recipe, up.data.device)
-    return up.data, gate.data, down.data, recipe, schemes, seed, *up[2:], *gate[2:], *down[2:]
+def _main_grad_fields(matrices: dict[str, Any], up: Any, down: Tensor | None) -> dict[str, Tensor]:
+    buffers = {} if up is None else _up_fields("main_grad_up", up)
+    if buffers and ("w_gate" in buffers) != ("w_gate" in matrices):
+        raise ValueError("experts: main_grad_up must be a pair exactly if w_up is one, got one of each")
+    if down is not None:
+        buffers["w_down"] = down
+    for name, buffer in buffers.items():
+        half = "down" if name == "w_down" else "up"
+        check_weight_main_grad("experts", f"main_grad_{half}", buffer, f"w_{half}", matrices[name])
+    return {f"grad_{name}": buffer for name, buffer in buffers.items()}
 
 
+@shows_options
 def experts(
     x: Tensor,
     ids: Tensor,
@@ -50,20 +46,14 @@ def experts(
     *,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
-    activation: str = "swiglu",
-    alpha: float | None = None,
-    limit: float | None = None,
-    interleaved: bool = False,
-    weight_inputs: bool = False,
-    expert_offset: int | Tensor = 0,
-    recipe: str | None = None,
-    batch_invariant: bool = False,
     main_grad_up: Tensor | tuple[Tensor, Tensor] | None = None,
     main_grad_down: Tensor | None = None,
+    **options: Unpack[ExpertOptions],
 ) -> Tensor:
     """Send each token through its experts' MLPs and add up the weighted results.
 
     Training keeps only the pre-activations, [T * k, 2n], beside the arguments. Inference keeps nothing.
+    The recipe "nvfp4" draws a seed from PyTorch's generator.
 
     Args:
         x: [T, d] or [..., d]; bfloat16, float16 or float32.
@@ -77,18 +67,7 @@ def experts(
         w_down: [E, n, d], which may be `Quantized` too.
         b_up: [E, 2n], or [E, n] if the activation is not gated.
         b_down: [E, d]. The routing weight scales it too.
-        activation: "swiglu", "swiglu_oai" (GPT-OSS) or "geglu", which are gated; or "gelu", "silu", "relu" or
-            "relu2". GELU is the erf form.
-        alpha: the factor inside the sigmoid of "swiglu_oai", 1.702 by default.
-        limit: clamps gates from above and ups from both sides before a gated activation. By default 7 for
-            "swiglu_oai" and none otherwise.
-        interleaved: gates are the even columns of `w_up` and `b_up`, and ups the odd ones.
-        weight_inputs: the routing weight scales the expert's input (Llama 4) instead of its result.
-        expert_offset: the id of the first of these E experts; an int or a device scalar.
-        recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of every product, unless they
-            are quantized already. "nvfp4" draws a seed from PyTorch's generator.
-        batch_invariant: a token's result has the same bits whatever else is in the batch, in training and in
-            inference. The scales of "fp8" and "nvfp4" span tokens, so those recipes are refused with it.
+        **options
         main_grad_up: a float32 buffer shaped like `w_up` (a pair for a pair). The backward pass adds the
             weight's gradient to it and gives autograd none.
         main_grad_down: the same for `w_down`.
@@ -96,70 +75,26 @@ def experts(
     Returns:
         [T, d], or the shape of x.
     """
-    w_gate, up = _gate_and_up("w_up", w_up)
-    check_activation_options(activation, alpha, limit)
-    offset, offset_tensor = split_scalar(expert_offset)
-    autocasts = torch._C._is_any_autocast_enabled()
-    is_plain = recipe is None and main_grad_up is None and main_grad_down is None and not autocasts
-    if is_plain and not (x is None or ids is None or weights is None or up is None or w_down is None):
-        result = try_directly(
-            {
-                "x": x,
-                "ids": ids,
-                "weights": weights,
-                "w_up": up,
-                "w_gate": w_gate,
-                "w_down": w_down,
-                "b_up": b_up,
-                "b_down": b_down,
-                "expert_offset_tensor": offset_tensor,
-            },
-            {
-                "expert_offset": offset,
-                "activation": activation,
-                "alpha": alpha,
-                "limit": limit,
-                "interleaved": interleaved,
-                "weight_inputs": weight_inputs,
-                "batch_invariant": batch_invariant,
-            },
-        )
-        if result is not None:
-            return result
-
-    main_gate, main_up = _gate_and_up("main_grad_up", main_grad_up)
-    down: Any = w_down
-    quantization: list[Any] = []
-    if recipe is not None or Quantized in (type(up), type(w_gate), type(down)):
-        up, w_gate, down, *quantization = _unpack_weights(
-            recipe, (up, w_gate, down), (main_up, main_gate, main_grad_down)
-        )
-    check_tensors("experts", x=x, ids=ids, weights=weights, w_up=up, w_down=down)
-    check_tensors("experts", optional=True, b_up=b_up, b_down=b_down)
-    if main_up is not None:
-        if (main_gate is None) != (w_gate is None):
-            raise ValueError("experts: main_grad_up must be a pair exactly if w_up is one, got one of each")
-        check_main_grad("experts", "main_grad_up", main_up, up)
-        check_main_grad("experts", "main_grad_up", main_gate, up)
-    check_main_grad("experts", "main_grad_down", main_grad_down, down)
-
-    shape = x.shape
-    if len(shape) != 2:
-        x, ids, weights = flatten_tokens(x, ids, weights)
-    operands: list[Any] = [x, up, w_gate, down, b_up, b_down]
-    if autocasts:
-        operands = [autocast(operand) for operand in operands]
-    x, up, w_gate, down, b_up, b_down = operands
-    tensors = (x, ids, weights, up, w_gate, down, b_up, b_down, offset_tensor)
-    options = (offset, activation, alpha, limit, interleaved, weight_inputs)
-    if (library := direct_library(*tensors)) is not None:
-        recipe, schemes, *beside = quantization or (None, "")
-        layer = ops.layer_fields([*tensors, *beside], recipe, schemes, *options)
-        out = call_directly(library, x, layer, {"batch_invariant": batch_invariant})
-    else:
-        training = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (weights, *operands)
-        )
-        main_grads = (main_up, main_gate, main_grad_down)
-        out, _ = ops.experts(*tensors, *options, batch_invariant, *main_grads, training, *quantization)
-    return out if len(shape) == 2 else out.view(shape)
+    layer, fields = read_options("experts", options, Tensor) if options else ({}, {})
+    if not (isinstance(x, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
+        check_tensors("experts", x=x, ids=ids, weights=weights)
+    rows = x
+    if x.ndim != 2:
+        check_token_shapes("experts", x.shape, ids.shape, weights.shape)
+        rows, ids, weights = x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
+    layer["x"], layer["ids"], layer["weights"] = rows, ids, weights
+    matrices = _up_fields("w_up", w_up)
+    matrices["w_down"] = w_down
+    for name, w in matrices.items():
+        put_weight("experts", name, w, layer, fields)
+    for name, bias in (("b_up", b_up), ("b_down", b_down)):
+        if bias is not None:
+            check_tensor("experts", name, bias)
+            layer[name] = bias
+    autocast_fields(layer, ("x", "w_up", "w_gate", "w_down", "b_up", "b_down"))
+    if main_grad_up is not None or main_grad_down is not None:
+        layer |= _main_grad_fields(matrices, main_grad_up, main_grad_down)
+    if "recipe" in fields:
+        layer |= seed_fields(fields["recipe"], x.device)
+    out = ops.experts(layer, fields)["out"]
+    return out if rows is x else out.view(x.shape)

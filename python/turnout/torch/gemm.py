@@ -1,21 +1,15 @@
 """Grouped matrix products."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from turnout._rules.options import check_recipe
+from turnout._rules.options import recipe_fields
 from turnout.torch import _gemm_ops as ops
-from turnout.torch._arguments import check_devices, check_float_type, check_tensors
-from turnout.torch._operands import (
-    Operand,
-    row_copy,
-    weight_operand,
-)
-from turnout.torch._operator import split_scalar
-from turnout.torch._recipes import draw_seed
-from turnout.torch._training import autocast, check_main_grad, is_autocasting
+from turnout.torch._arguments import check_devices, check_float_type, check_tensor, check_tensors
+from turnout.torch._operands import check_weight_main_grad, put_weight, quantized_fields
+from turnout.torch._recipes import seed_fields
+from turnout.torch._record_operator import Options, Tensors
+from turnout.torch._training import autocast, autocast_fields, is_autocasting
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
 
@@ -50,46 +44,36 @@ def grouped_gemm(
     Returns:
         [rows, out]. Rows outside the G local groups are zero, and x is not read there.
     """
-    if recipe is not None or isinstance(x, GroupedQuantized) or isinstance(w, Quantized):
-        return _quantized_grouped_gemm(x, w, group_sizes, bias, group_offset, out_dtype, recipe, main_grad)
-    check_tensors("grouped_gemm", x=x, w=w, group_sizes=group_sizes)
-    check_main_grad("grouped_gemm", "main_grad", main_grad, w)
-    x, w = autocast(x), autocast(w)
-    return ops.grouped_gemm(
-        x, w, bias, group_sizes, *split_scalar(group_offset), out_dtype or x.dtype, main_grad
-    )
-
-
-def _quantized_grouped_gemm(
-    x: Tensor | GroupedQuantized,
-    w: Tensor | Quantized,
-    sizes: Tensor,
-    bias: Tensor | None,
-    offset: int | Tensor,
-    out_dtype: torch.dtype | None,
-    recipe: str | None,
-    main_grad: Tensor | None,
-) -> Tensor:
-    check_recipe("grouped_gemm", recipe)
-    check_tensors("grouped_gemm", group_sizes=sizes)
-    weight = weight_operand("grouped_gemm", "w", w, main_grad)
-    check_main_grad("grouped_gemm", "main_grad", main_grad, weight.data)
-    w_data = autocast(weight.data)
-    offsets = None
+    check_tensor("grouped_gemm", "group_sizes", group_sizes)
+    tensors: Tensors = {}
+    options: Options = {}
+    put_weight("grouped_gemm", "w", w, tensors, options)
+    if main_grad is not None:
+        check_weight_main_grad("grouped_gemm", "main_grad", main_grad, "w", w)
+    if not isinstance(x, GroupedQuantized):
+        check_tensor("grouped_gemm", "x", x)
+        tensors["x"] = x
+    autocast_fields(tensors, ("x", "w"))
+    dtype = (tensors["x"] if "x" in tensors else tensors.get("w", x)).dtype
     if isinstance(x, GroupedQuantized):
-        dtype = x.dtype if weight.scheme else w_data.dtype
-        if weight.scheme and is_autocasting(w_data):
-            dtype = torch.get_autocast_dtype(w_data.device.type)
-        rows, offsets = (
-            (row_copy(x), x.offsets) if "row" in x._sides() else (Operand(x.dequantize(dtype)), None)
+        if "w" not in tensors and is_autocasting(x.offsets):
+            dtype = torch.get_autocast_dtype(x.device.type)
+        rows, described = (
+            quantized_fields("x", x) if "row" in x._sides() else ({"x": x.dequantize(dtype)}, {})
         )
+        tensors, options = tensors | rows, options | described
+    tensors["group_sizes"] = group_sizes
+    if bias is not None:
+        check_tensor("grouped_gemm", "bias", bias)
+        tensors["bias"] = bias
+    if type(group_offset) is not int and isinstance(group_offset, Tensor):
+        tensors["group_offset_tensor"] = group_offset
     else:
-        check_tensors("grouped_gemm", x=x)
-        rows = Operand(autocast(x))
-        dtype = rows.data.dtype
-    product: Any = (rows.data, w_data, bias, sizes, *split_scalar(offset), out_dtype or dtype, main_grad)
-    quantization: Any = (recipe, draw_seed(recipe, w_data.device), False, *weight[1:], *rows[1:], offsets)
-    return ops.grouped_gemm(*product, *quantization)
+        options["group_offset"] = group_offset
+    if recipe is not None:
+        options |= recipe_fields("grouped_gemm", recipe)
+        tensors |= seed_fields(options["recipe"], w.device)
+    return ops.grouped_gemm(tensors, options, out_dtype or dtype, main_grad)["out"]
 
 
 def _group_sizes(offs: Tensor | None, groups: int | None) -> Tensor:
@@ -140,7 +124,7 @@ def _check_mm_operands(
 def _ragged_sum_mm(a: Tensor, b: Tensor, sizes: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     x, y = _with_contiguous_rows(a.mT), _with_contiguous_rows(b)
     like = x.new_empty((), dtype=out_dtype).expand(sizes.shape[0], a.shape[0], b.shape[1])
-    return ops.grouped_gemm_weight_grad(x, y, like, sizes, 0, None)
+    return ops.grouped_gemm_weight_grad({"x": x, "grad_out": y, "group_sizes": sizes}, {}, like)["out"]
 
 
 def grouped_mm(

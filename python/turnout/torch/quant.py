@@ -9,6 +9,7 @@ from turnout._quant.layout import Layout, check_copies, check_rank, choose_block
 from turnout._rules.options import signed_seed
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._quant_ops import carve, quantize_op
+from turnout.torch._record_operator import Options, Tensors, given
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
 
@@ -17,13 +18,20 @@ def _check_input(operation: str, x: Tensor, rowwise: bool, columnwise: bool) -> 
     check_copies(operation, rowwise, columnwise)
 
 
-def _seed_fields(operation: str, seed: int | Tensor | None) -> tuple[int | None, Tensor | None]:
-    """The host's part, as a signed 64-bit integer, and the device's."""
-    if seed is None:
-        return None, None
+def _record(
+    operation: str, x: Tensor, layout: Layout, seed: int | Tensor | None, scale_rule: str, pow2: bool
+) -> tuple[Tensors, Options]:
+    tensors = {"x": x.detach()}
+    options = layout.options("out") | {
+        "scale_rule": scale_rule,
+        "pow2": bool(pow2),
+        "stochastic": seed is not None,
+    }
     if isinstance(seed, Tensor):
-        return 0, seed
-    return signed_seed(as_integer(operation, "seed", seed)), None
+        tensors["seed_tensor"] = seed
+    elif seed is not None:
+        options["seed"] = signed_seed(as_integer(operation, "seed", seed))
+    return tensors, options
 
 
 def quantize(
@@ -63,9 +71,8 @@ def quantize(
     block = choose_block("quantize", format, block)
     layout = Layout(format, block, bool(swizzle), bool(rht), batch_dim, tuple(x.shape))
     copies = (bool(rowwise), bool(columnwise))
-    seeds = _seed_fields("quantize", seed)
-    results = quantize_op(x.detach(), layout.scheme, *copies, scale_rule, bool(pow2), *seeds, None, None)
-    return Quantized(layout, x.dtype, dict(zip(layout.output_buffers(*copies), results, strict=True)))
+    results = quantize_op(*_record("quantize", x, layout, seed, scale_rule, pow2), *copies, None)
+    return Quantized(layout, x.dtype, {name: results[name] for name in layout.output_buffers(*copies)})
 
 
 def split_quantize(
@@ -107,10 +114,8 @@ def split_quantize(
     block = choose_block("split_quantize", format, block)
     layout = Layout(format, block, bool(swizzle), bool(rht), None, tuple(x.shape), splits)
     copies = (bool(rowwise), bool(columnwise))
-    seeds = _seed_fields("split_quantize", seed)
-    (bulk,) = quantize_op(
-        x.detach(), layout.scheme, *copies, scale_rule, bool(pow2), *seeds, on_device, on_host
-    )
+    tensors, options = _record("split_quantize", x, layout, seed, scale_rule, pow2)
+    bulk = quantize_op(tensors | given(sizes=on_device), options, *copies, on_host)["bulk"]
     return GroupedQuantized(layout, x.dtype, carve(bulk, layout, layout.output_buffers(*copies)), on_host)
 
 

@@ -1,13 +1,12 @@
 """Quantized tensors: what `quantize` and `split_quantize` return."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from turnout._quant.base import Described, Splits
 from turnout._quant.layout import Layout
@@ -20,8 +19,10 @@ from turnout._quant.state import (
     take_buffers,
     write_header,
 )
+from turnout.torch import _private
 from turnout.torch._arguments import check_float_type
 from turnout.torch._quant_ops import convert_scales_op, dequantize_op
+from turnout.torch._record_operator import RecordOperator
 
 _COPY_FIELDS = ("data", "scale", "amax", "multiplier", "divisor")
 _BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
@@ -146,13 +147,12 @@ class _QuantizedBase(Described):
             return self
         buffers = dict(self._buffers)
         for side in self._sides():
-            buffers[f"{side}_scale"] = self._on_copy(convert_scales_op, side, swizzled)
+            buffers[f"{side}_scale"] = self._on_copy(convert_scales_op, side, swizzle=swizzled)
         return self._remade(dataclasses.replace(self._layout, swizzled=swizzled), buffers)
 
-    def _on_copy(self, op: Callable[..., Tensor], side: str, last: Any) -> Tensor:
-        copy = [self._buffers.get(f"{side}_{name}") for name in _COPY_FIELDS]
-        offsets = self._buffers.get("offsets")
-        return op(*copy, offsets, self._layout.scheme, self._layout.shape, side == "col", last)
+    def _on_copy(self, op: RecordOperator, side: str, *rest: Any, **options: bool) -> Tensor:
+        tensors, fields = self._fields("quantized", side)
+        return op(tensors, fields | options | {"columnwise": side == "col"}, self._layout.shape, *rest)["out"]
 
     def _extra(self) -> Any:
         """The last argument of the constructor."""
@@ -261,7 +261,7 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
 
     @property
     def offsets(self) -> Tensor:
-        """int32 [2, splits + 1]: each split's first row and first slot, then where the last one ends."""
+        """int32 [2, splits + 1]: each split's first row and first row tile, then where the last ends."""
         return self._buffers["offsets"]
 
     @property
@@ -286,11 +286,10 @@ def _register_as_pytree(kind: Any) -> None:
         return kind(layout, dtype, dict(zip(names, buffers, strict=True)), extra)
 
     def flatten_with_keys(value: _QuantizedBase) -> tuple[list[Any], Any]:
-        return [(pytree.MappingKey(name), buffer) for name, buffer in value._buffers.items()], flatten(value)[
-            1
-        ]
+        keyed = [(_private.pytree.MappingKey(name), buffer) for name, buffer in value._buffers.items()]
+        return keyed, flatten(value)[1]
 
-    pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+    _private.pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
 
 
 for _kind in (Quantized, GroupedQuantized):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout._rules.options import Score, literal
 from turnout.torch._arguments import as_integer
-from turnout.torch._operator import Allocator, Library, Operator, allocator, direct_allocator, direct_library
+from turnout.torch._operator import Library, Operator, allocator, choose_route, run
 from turnout.torch._routing import (
     as_rows,
     by_token,
@@ -31,13 +31,12 @@ class Routing(NamedTuple):
 
 def _call(
     library: Library,
-    allocate: Allocator,
     logits: Tensor,
     options: tuple[Any, ...],
     chosen_logits: Tensor | None,
 ) -> Routing:
     k, score, normalize, scale, bias, num_groups, group_topk, group_score_top, mask, given_ids = options
-    shape = slots_shape(logits, k)
+    allocate, shape = allocator(library, logits), slots_shape(logits, k)
     ids = allocate(shape, (shape[1], 1), torch.int32)
     weights = allocate(shape, (shape[1], 1), torch.float32)
     counts = allocate((logits.shape[1],), (1,), torch.int32)
@@ -78,7 +77,7 @@ def _route(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     chosen_logits = logits.new_empty(slots_shape(logits, k), dtype=torch.float32)
     options = k, score, normalize, scale, bias, num_groups, group_topk, group_score_top, mask, given_ids
-    ids, weights, counts = _call(library, allocator(logits), logits, options, chosen_logits)
+    ids, weights, counts = _call(library, logits, options, chosen_logits)
     return weights, ids, counts, chosen_logits
 
 
@@ -130,8 +129,8 @@ def route(
         mask, ids = by_token("route", "mask", mask, logits), by_token("route", "ids", ids, logits, k)
     bias = None if bias is None else constant(bias)
     options = k, score, normalize, scale, bias, num_groups, group_topk, group_score_top, mask, ids
-    if (library := direct_library(rows, bias, mask, ids)) is not None:
-        routing = _call(library, direct_allocator(rows), rows, options, None)
+    if choose_route("route", (rows, bias, mask, ids)) == "direct":  # Decoding has no time for the operator.
+        routing = run(_call, (rows, options, None))
     else:
         weights, chosen, counts, _ = _route(rows, *options)
         routing = Routing(chosen, weights, counts)

@@ -44,7 +44,7 @@ def _strided_batched_gemm(
         d=d,
         alpha=alpha,
         beta=beta,
-        native_mxfp8=uses_native_mxfp8(d, a_scale, b_scale),
+        native_mxfp8=uses_native_mxfp8(d, a_scale is not None and b_scale is not None),
         **dict(zip(_INTEGERS, integers, strict=True)),
     )
 
