@@ -92,8 +92,8 @@ class Layout:
         return self.shape[-1]
 
     @property
-    def row_tiles(self) -> int:
-        """Each split starts a new tile of 128 rows, and this many are enough for any sizes."""
+    def bands(self) -> int:
+        """Each split starts a new band of 128 rows, and this many are enough for any sizes."""
         return (self.rows + (TILE_SIDE - 1) * max(1, min(self.parts, self.rows))) // TILE_SIDE
 
     @property
@@ -155,7 +155,7 @@ class Layout:
 
     def _per_part(self, shape: Shape) -> Shape:
         if self.splits is not None:
-            return (self.row_tiles, math.prod(shape))
+            return (self.bands, math.prod(shape))
         return shape if self.batch_dim is None else (self.parts, *shape)
 
     def folded_shape(self, width: int) -> Shape:
@@ -222,17 +222,17 @@ class Layout:
     def view_of_split(self, columnwise: bool, bulk: Mapping[str, Any], split: "Split") -> dict[str, Any]:
         """One split's buffers, as views of the `bulk` ones of a copy."""
         own = self.alone(split.rows).buffers(columnwise)
-        tiles = slice(split.first_tile, split.first_tile + _pieces(split.rows, TILE_SIDE))
+        bands = slice(split.first_band, split.first_band + _pieces(split.rows, TILE_SIDE))
         if self.transposes(columnwise):
             pitch = self.code_bytes(_padded(split.rows, TILE_SIDE))
-            views = {"data": bulk["data"][tiles].reshape(self.cols, pitch)[:, : own["data"].shape[1]]}
+            views = {"data": bulk["data"][bands].reshape(self.cols, pitch)[:, : own["data"].shape[1]]}
         else:
             views = {"data": bulk["data"][split.first_row : split.first_row + split.rows]}
         if self.block is None:
             views["scale"] = bulk["scale"][split.number]
         else:
             shape = own["scale"].shape
-            views["scale"] = bulk["scale"][tiles].reshape(-1)[: math.prod(shape)].reshape(shape)
+            views["scale"] = bulk["scale"][bands].reshape(-1)[: math.prod(shape)].reshape(shape)
         if "amax" in own:
             views["amax"] = bulk["amax"][split.number : split.number + 1]
         return views
@@ -250,12 +250,12 @@ class Split(NamedTuple):
     number: int
     first_row: int
     rows: int
-    first_tile: int
+    first_band: int
 
 
 def locate_splits(sizes: Sequence[int]) -> list[Split]:
-    splits, row, tile = [], 0, 0
+    splits, row, band = [], 0, 0
     for number, rows in enumerate(sizes):
-        splits.append(Split(number, row, rows, tile))
-        row, tile = row + rows, tile + _pieces(rows, TILE_SIDE)
+        splits.append(Split(number, row, rows, band))
+        row, band = row + rows, band + _pieces(rows, TILE_SIDE)
     return splits

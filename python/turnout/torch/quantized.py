@@ -261,7 +261,7 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
 
     @property
     def offsets(self) -> Tensor:
-        """int32 [2, splits + 1]: each split's first row and first row tile, then where the last ends."""
+        """int32 [2, splits + 1]: each split's first row and first band, then where the last one ends."""
         return self._buffers["offsets"]
 
     @property
