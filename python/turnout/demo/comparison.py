@@ -102,9 +102,8 @@ def compare(
 
     for name in dict.fromkeys(recipes) or ["stock"]:
         model = _load(setup, place, seed, f"turnout_{name}" if recipes else None)
-        experts = (
-            f"the {name} recipe" if recipes else f"the stock experts ({model.config._experts_implementation})"
-        )
+        stock = model.get_experts_implementation()[""]
+        experts = f"the {name} recipe" if recipes else f"the stock experts ({stock})"
         print(f"\nWith {experts}:", flush=True)
         runs[name] = train(model, setup, corpus, seed)
         del model

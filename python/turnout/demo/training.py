@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from turnout.demo.models import Model, Setup, experts_modules
 from turnout.demo.text import Corpus, Tokens
+from turnout.torch import _private
 
 _REPORTS = 10
 
@@ -53,7 +54,7 @@ class Trainer:
         self.optimizer.zero_grad()
         self.schedule.step()
         with torch.no_grad():
-            torch._foreach_copy_(self.parameters, self.masters)
+            _private.foreach_copy_(self.parameters, self.masters)
         return loss.detach()
 
 
