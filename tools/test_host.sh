@@ -24,4 +24,5 @@ if ! cmp --silent "$tests/requirements.txt" "$venv/requirements.txt"; then
     --requirement "$tests/requirements.txt"
   cp "$tests/requirements.txt" "$venv"
 fi
-exec "$venv/bin/python" -m pytest "$tests" "$@"
+# A plug-in that BASE announces may be missing from the release that FOLDER puts in its place.
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 exec "$venv/bin/python" -m pytest "$tests" "$@"
