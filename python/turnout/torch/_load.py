@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from turnout.torch import _private
+
 
 class Load:
     """A running count of slots. It is not a buffer, which DDP would overwrite with that of rank 0."""
@@ -23,5 +25,5 @@ class Load:
 
         A compiled layer cannot tell. It counts every pass twice, and the same experts are above the mean.
         """
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        if torch.compiler.is_compiling() or _private.current_graph_task_id() == -1:
             self.on(counts.device).add_(counts)

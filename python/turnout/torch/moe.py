@@ -17,7 +17,6 @@ from turnout.torch.experts import experts
 from turnout.torch.losses import update_bias, z_loss
 from turnout.torch.router import Routing, route
 
-_GATED = ("swiglu", "swiglu_oai", "geglu")
 _PER_EXPERT = ("up_weight", "down_weight", "up_bias", "down_bias")
 
 
@@ -147,7 +146,7 @@ class MoE(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        halves = 2 if activation in _GATED else 1
+        halves = 2 if "glu" in str(activation) else 1
         local = self._sharding.local_experts
         self.router_weight = parameter(num_experts, hidden_size)
         self.router_bias = parameter(num_experts) if router_bias else None
