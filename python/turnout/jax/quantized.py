@@ -170,13 +170,6 @@ class _QuantizedBase(Described):
         }
         return changed
 
-    def _fields(self, argument: str, side: str) -> tuple[Arrays, dict[str, Any]]:
-        """One copy as the operands and options of a `turnout_quantized` argument."""
-        buffers = {name: b for name, b in self._buffers.items() if name.startswith((side, "offsets"))}
-        options = self._layout.descriptor(argument, buffers)
-        names = [f"{argument}_{name}" for name in buffers]
-        return {name: jnp.asarray(options.pop(name)) for name in names}, options
-
     def _on_copy(self, operation: str, side: str, out: Spec, **options: bool) -> Array:
         operands, fields = self._fields("quantized", side)
         return run(operation, operands, {"out": out}, fields | options | {"columnwise": side == "col"})["out"]
@@ -281,7 +274,7 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
 
     @property
     def offsets(self) -> Array:
-        """int32 [2, splits + 1]: each split's first row and first run of 128 rows, and the ends."""
+        """int32 [2, splits + 1]: each split's first row and first band of 128 rows, and the ends."""
         return jnp.asarray(self._buffers["offsets"])
 
     @property
