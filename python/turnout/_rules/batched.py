@@ -65,13 +65,18 @@ def product_fields(
         "n": out.rows,
         "k": left_coding.shape_of(left.rows, left.cols)[1],
         "alpha": 1.0,
+        "transpose_a": right_coding.transposed,
+        "transpose_b": left_coding.transposed,
     }
-    for name, placement in (("a", right), ("b", left), ("d", out)):
+    for ld, stride, placement in (
+        ("lda", "stride_a", right),
+        ("ldb", "stride_b", left),
+        ("ldd", "stride_d", out),
+    ):
         # Frameworks report any stride for an axis that is never stepped along.
-        fields[f"ld{name}"] = placement.row_stride if placement.rows > 1 else placement.cols
-        fields[f"stride_{name}"] = placement.batch_stride
+        fields[ld] = placement.row_stride if placement.rows > 1 else placement.cols
+        fields[stride] = placement.batch_stride
     for name, coding in (("a", right_coding), ("b", left_coding)):
-        fields[f"transpose_{name}"] = coding.transposed
         if coding.format is not None:
             sums_down_rows = coding.transposed == (name == "b")
             fields[f"{name}_format"] = coding.format

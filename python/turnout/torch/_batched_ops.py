@@ -54,8 +54,8 @@ def _put(name: str, factor: Factor, axis: int, tensors: Tensors, options: Option
 
 def _has_rows(matrices: Tensor) -> bool:
     """Whether rows are contiguous and apart."""
-    _, rows, cols = matrices.shape
-    return (cols <= 1 or matrices.stride(2) == 1) and (rows <= 1 or matrices.stride(1) >= cols)
+    (_, rows, cols), (_, row_stride, col_stride) = matrices.shape, matrices.stride()
+    return (cols <= 1 or col_stride == 1) and (rows <= 1 or row_stride >= cols)
 
 
 def _readable(matrices: Tensor) -> Tensor:
@@ -80,17 +80,16 @@ def _as_stored(factor: Factor, swizzled: bool) -> tuple[Tensor, Tensor | None, C
     if isinstance(factor, Tensor):
         if _has_rows(factor):
             return factor, None, Coding()
-        return (
-            (factor.mT, None, Coding(True)) if _has_rows(factor.mT) else (factor.contiguous(), None, Coding())
-        )
+        turned = factor.mT
+        return (turned, None, Coding(True)) if _has_rows(turned) else (factor.contiguous(), None, Coding())
     copy, coding = copy_along(factor.swizzle() if swizzled else factor, -1)
     data = batches_first(copy.data, factor.batch_dim or 0)
     return data if _has_rows(data) else data.contiguous(), copy.scale, coding
 
 
 def _placement(stored: Tensor) -> Placement:
-    batches, rows, cols = stored.shape
-    return Placement(batches, rows, cols, stored.stride(0), stored.stride(1))
+    (batches, rows, cols), (batch_stride, row_stride, _) = stored.shape, stored.stride()
+    return Placement(batches, rows, cols, batch_stride, row_stride)
 
 
 def _multiply(
@@ -123,10 +122,9 @@ def _multiply(
 def _order_of(matrices: Tensor) -> list[int]:
     """Its axes from the outermost in memory to the innermost. One that is not stepped along goes first."""
     order: list[int] = []
-    for axis, stride in enumerate(matrices.stride()):
-        outer = [
-            other for other in order if matrices.stride(other) == 0 or matrices.stride(other) >= stride > 0
-        ]
+    strides = matrices.stride()
+    for axis, stride in enumerate(strides):
+        outer = [other for other in order if strides[other] == 0 or strides[other] >= stride > 0]
         order.insert(len(outer), axis)
     return order
 
@@ -203,7 +201,8 @@ def product(
 def _keep(ctx: Any, tensors: Tensors, results: Tensors, *rest: Any) -> Tensors:
     # Not saved with the rest: other micro-batches add to the buffer before this one's backward pass.
     ctx.main_grad = rest[-1]
-    ctx.like = {name: (_order_of(t), t.dtype) for name, t in tensors.items() if name in ("x", "w", "bias")}
+    ctx.like = {name: (_order_of(tensors[name]), tensors[name].dtype) for name in ctx.needed}
+    ctx.dtype = tensors["x"].dtype if "x" in tensors else None
     ctx.prefix = "" if ctx.options["recipe"] is None else "kept_"
     kept: Tensors = {}
     for name, is_needed in (("x", ctx.options["needs_w"]), ("w", "x" in ctx.needed)):
@@ -225,7 +224,7 @@ def _backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor) -> T
     if ctx.options["recipe"] is not None and (needs_x or needs_w):
         operand = _to_mxfp8(grad_out, needs_x, needs_w)
     elif needs_x or needs_w:
-        operand = _readable(grad_out.to(torch.bfloat16 if is_quantized else ctx.like["x"][1]))
+        operand = _readable(grad_out.to(torch.bfloat16 if is_quantized else ctx.dtype))
     if needs_x:
         grads["x"] = product(
             operand, _transposed(operand_of(f"{ctx.prefix}w", saved, ctx.options)), *ctx.like["x"]

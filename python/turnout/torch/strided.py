@@ -1,55 +1,27 @@
 """The C API's strided batched product, in BLAS's column-major terms."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from turnout._rules.batched import FORMATS
 from turnout.torch._arguments import as_integer, check_tensor, check_tensors
 from turnout.torch._batched_ops import batches_first, uses_native_mxfp8
-from turnout.torch._operator import Library, Operator
+from turnout.torch._operator import Library
+from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
 from turnout.torch.quantized import Quantized
 
 _NAME = "strided_batched_gemm"
-_INTEGERS = (
-    *("batch_count", "m", "n", "k", "ldc", "stride_c", "ldd", "stride_d"),
-    *("lda", "stride_a", "transpose_a", "a_swizzled", "ldb", "stride_b", "transpose_b", "b_swizzled"),
-)
 
 
 def _strided_batched_gemm(
-    library: Library,
-    a: Tensor,
-    a_scale: Tensor | None,
-    a_format: str | None,
-    b: Tensor,
-    b_scale: Tensor | None,
-    b_format: str | None,
-    c: Tensor | None,
-    d: Tensor,
-    in_place: bool,
-    alpha: float,
-    beta: float,
-    integers: Sequence[int],
-) -> None:
-    library.strided_batched_gemm(
-        a=a,
-        a_scale=a_scale,
-        a_format=a_format,
-        b=b,
-        b_scale=b_scale,
-        b_format=b_format,
-        c=d if in_place else c,
-        d=d,
-        alpha=alpha,
-        beta=beta,
-        native_mxfp8=uses_native_mxfp8(d, a_scale is not None and b_scale is not None),
-        **dict(zip(_INTEGERS, integers, strict=True)),
-    )
+    library: Library, tensors: Tensors, options: Options, d: Tensor, in_place: bool
+) -> Tensors:
+    native = uses_native_mxfp8(d, "a_scale" in tensors and "b_scale" in tensors)
+    library.strided_batched_gemm(tensors, options, c=d if in_place else None, d=d, native_mxfp8=native)
+    return {}
 
 
-_operator = Operator(_strided_batched_gemm, mutates=("d",))
+_operator = RecordOperator(_strided_batched_gemm, (), mutates=("d",))
 
 
 def _copy_of(
@@ -85,16 +57,18 @@ def _operand(
     shape: tuple[int, int, int],
     steps: tuple[int, int],
     rowwise: bool,
-) -> tuple[tuple[Tensor, Tensor | None, str | None], bool]:
-    """The buffer, scales and format, and whether the scales are swizzled."""
+) -> tuple[Tensors, Options]:
+    format, swizzled = None, scale is not None
     if isinstance(operand, Quantized):
         if scale is not None:
             raise ValueError(f"{_NAME}: {name}_scale must be None when {name} is a Quantized, got a tensor")
-        return (*_copy_of(name, operand, shape, steps, rowwise), operand.format), operand.swizzled
+        format, swizzled = operand.format, operand.swizzled
+        operand, scale = _copy_of(name, operand, shape, steps, rowwise)
     check_tensor(_NAME, name, operand)
     if scale is None:
-        return (operand, None, None), False
-    return (operand, scale, "mxfp8_e5m2" if operand.dtype == torch.float8_e5m2 else "mxfp8"), True
+        return {name: operand}, {}
+    format = format or ("mxfp8_e5m2" if operand.dtype == torch.float8_e5m2 else "mxfp8")
+    return {name: operand, f"{name}_scale": scale}, {f"{name}_format": format, f"{name}_swizzled": swizzled}
 
 
 def strided_batched_gemm(
@@ -151,13 +125,13 @@ def strided_batched_gemm(
             )
     a_shape = (batch_count, m, k) if transpose_a else (batch_count, k, m)
     b_shape = (batch_count, k, n) if transpose_b else (batch_count, n, k)
-    left, a_swizzled = _operand("a", a, a_scale, a_shape, (stride_a, lda), bool(transpose_a))
-    right, b_swizzled = _operand("b", b, b_scale, b_shape, (stride_b, ldb), not transpose_b)
-    given = (
-        *(batch_count, m, n, k, ldd if ldc is None else ldc, stride_d if stride_c is None else stride_c),
-        *(ldd, stride_d, lda, stride_a, int(bool(transpose_a)), int(a_swizzled)),
-        *(ldb, stride_b, int(bool(transpose_b)), int(b_swizzled)),
-    )
-    integers = [as_integer(_NAME, name, value) for name, value in zip(_INTEGERS, given, strict=True)]
-    _operator(*left, *right, None if c is d else c, d, c is d, float(alpha), float(beta), integers)
+    left, of_a = _operand("a", a, a_scale, a_shape, (stride_a, lda), bool(transpose_a))
+    right, of_b = _operand("b", b, b_scale, b_shape, (stride_b, ldb), not transpose_b)
+    sizes = {"batch_count": batch_count, "m": m, "n": n, "k": k, "lda": lda, "ldb": ldb, "ldd": ldd}
+    sizes |= {"stride_a": stride_a, "stride_b": stride_b, "stride_d": stride_d}
+    sizes |= {"ldc": ldd if ldc is None else ldc, "stride_c": stride_d if stride_c is None else stride_c}
+    options = {name: as_integer(_NAME, name, size) for name, size in sizes.items()} | of_a | of_b
+    options |= {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+    options |= {"alpha": float(alpha), "beta": float(beta)}
+    _operator(left | right | given(c=None if c is d else c), options, d, c is d)
     return d
