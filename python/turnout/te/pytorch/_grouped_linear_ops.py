@@ -10,7 +10,7 @@ from torch import Tensor
 
 from turnout import _C
 from turnout.te.pytorch._stacking import joined_view, stacked
-from turnout.torch import Quantized
+from turnout.torch import Quantized, _private
 from turnout.torch._training import refuse_create_graph
 
 
@@ -92,7 +92,7 @@ class _WeightGradient:
             if whole is not None and (whole.dtype == torch.float32 or not adds[0]):
                 return self._write(whole, adds[0])
         grads = self.compute(torch.float32)
-        for add, write in ((True, torch._foreach_add_), (False, torch._foreach_copy_)):
+        for add, write in ((True, _private.foreach_add_), (False, _private.foreach_copy_)):
             if chosen := [i for i in targets if adds[i] == add]:
                 write([targets[i] for i in chosen], [grads[i] for i in chosen])
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from turnout._quant.layout import Layout
 from turnout.te.pytorch._stacking import stacked
-from turnout.torch import Quantized
+from turnout.torch import Quantized, _private
 from turnout.torch._recipes import quantize_weight
 
 _aten = torch.ops.aten
@@ -34,7 +33,9 @@ class QuantizedWeight(Tensor):
     ) -> "QuantizedWeight":
         """`layout` is that of all groups. One group's buffers lack their first axis."""
         data = buffers["row_data"]
-        self = Tensor._make_wrapper_subclass(cls, layout.shape[-data.ndim :], dtype=dtype, device=data.device)
+        self: QuantizedWeight = _private.make_wrapper_subclass(
+            cls, layout.shape[-data.ndim :], dtype=dtype, device=data.device
+        )
         vars(self).update(buffers, recipe=recipe, _layout=layout, _names=tuple(buffers))
         return self
 
@@ -113,7 +114,7 @@ class QuantizedWeight(Tensor):
         recipe, layout, dtype = context
         return QuantizedWeight(recipe, layout, dtype, buffers)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _private.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -132,7 +133,7 @@ class QuantizedWeight(Tensor):
 def _on_decoded(operator: Any, args: Any, kwargs: Any) -> Any:
     schema = operator._schema.arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    plain = tree_map_only(QuantizedWeight, QuantizedWeight.dequantize, given)
+    plain = _private.pytree.tree_map_only(QuantizedWeight, QuantizedWeight.dequantize, given)
     result = operator(*list(plain.values())[: len(args)], **{name: plain[name] for name in kwargs})
     for argument in schema:
         if argument.alias_info is not None and argument.alias_info.is_write and argument.name in given:

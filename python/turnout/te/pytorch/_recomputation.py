@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.autograd.function import FunctionCtx
 
+from turnout.torch import _private
+
 Recipes = set[str | None]
 
 
@@ -29,13 +31,13 @@ _histories: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
 
 
 def _unpack_hook() -> object:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = _private.saved_tensors_hooks(True)
     return None if hooks is None else hooks[1]
 
 
 def _enclosing_nodes() -> list[FunctionCtx]:
     """The `ctx` of each `autograd.Function.forward` that is running. Those turn forward mode off."""
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if _private.forward_grad_enabled() or torch.is_inference_mode_enabled():
         return []
     nodes, frame = [], inspect.currentframe()
     while frame is not None:
@@ -61,7 +63,7 @@ def recall(module: nn.Module, default: str | None) -> str | None:
     if (history := _histories.get(module)) is None:
         return default
     found: Recipes = set()
-    if isinstance(node := torch._C._current_autograd_node(), FunctionCtx):
+    if isinstance(node := _private.current_autograd_node(), FunctionCtx):
         found.update(history.by_node.get(node, ()))
     if _unpack_hook() is not None:
         found.update(*history.by_hook.values())

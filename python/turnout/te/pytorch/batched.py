@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from turnout._rules.batched import Recipe, check_options
 from turnout.te._unsupported import require
 from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
 from turnout.te.pytorch._quantized_weight import QuantizedWeight
 from turnout.te.pytorch.quantization import current_model_init, recipe_for
+from turnout.torch import _private
 from turnout.torch._arguments import as_integer
 from turnout.torch.batched import anchored_batched_gemm, batched_gemm
 
@@ -75,7 +75,7 @@ class BatchedGEMM(nn.Module):
         """Draw the weight anew, in place."""
         self.weight.copy_(_draw(torch.empty_like(self.weight)))
 
-    @_disable_dynamo
+    @_private.disable_dynamo
     def forward(self, inp: Tensor) -> Tensor:
         """[..., G, in_features] to [..., G, out_features], or the same with G first."""
         chosen = recipe_for(self)

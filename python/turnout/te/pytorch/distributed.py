@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.utils.checkpoint
-from torch._compile import _disable_dynamo
 
 from turnout.te._unsupported import require
 from turnout.te.pytorch.quantization import captured_autocast
+from turnout.torch import _private
 
 __all__ = ["checkpoint"]
 
 _PYTORCHS_OPTIONS = ("context_fn", "determinism_check", "debug", "preserve_rng_state")
 
 
-@_disable_dynamo
+@_private.disable_dynamo
 def checkpoint(
     function: Callable[..., Any],
     *args: Any,

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # The public form imports the compiler at once.
 
 from turnout.te._unsupported import require
 from turnout.te.pytorch._grouped_linear_ops import Call, GroupedLinearFunction
@@ -17,7 +16,7 @@ from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_w
 from turnout.te.pytorch._quantized_weight import QuantizedWeight
 from turnout.te.pytorch._stacking import stacked
 from turnout.te.pytorch.quantization import recipe_for
-from turnout.torch import Quantized
+from turnout.torch import Quantized, _private
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._recipes import draw_seed, quantize_weight
 from turnout.torch._training import autocast
@@ -210,7 +209,7 @@ class GroupedLinear(nn.Module):
             self._cached = recipe, quantize_weight(autocast(stacked(weights, 3)), recipe)
         return self._cached[1]
 
-    @_disable_dynamo
+    @_private.disable_dynamo
     def forward(
         self,
         inp: Tensor,

@@ -12,6 +12,7 @@ from torch import nn
 from turnout.te._unsupported import require
 from turnout.te.common.recipe import Recipe, checked
 from turnout.te.pytorch._recomputation import recall, remember
+from turnout.torch import _private
 
 __all__ = ["autocast", "fp8_autocast", "fp8_model_init", "quantized_model_init"]
 
@@ -28,7 +29,7 @@ _NO_PASS = -1
 
 def _backward_pass() -> int:
     """The number of the one that this thread is running."""
-    return _NO_PASS if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+    return _NO_PASS if torch.compiler.is_compiling() else _private.current_graph_task_id()
 
 
 class _Choice(NamedTuple):
