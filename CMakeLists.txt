@@ -57,10 +57,10 @@ target_compile_options(turnout_options INTERFACE
 target_link_libraries(turnout_options INTERFACE OpenMP::OpenMP_CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(src/cuda|hopper)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(cuda|gemm/sm[0-9]+|gemm/device)/")
 add_library(turnout_objects OBJECT ${sources})
 target_link_libraries(turnout_objects PUBLIC turnout_options)
-set_source_files_properties(src/core/settings.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(src/info.cpp PROPERTIES COMPILE_DEFINITIONS
   "TURNOUT_VERSION=\"${PROJECT_VERSION}\";TURNOUT_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
 include(cmake/blas.cmake)
 if(with_cuda)

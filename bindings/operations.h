@@ -67,6 +67,13 @@ Field field(std::string_view name, Member Args::* member, std::vector<std::strin
   return {name, kKind, offset, std::move(choices)};
 }
 
+// The choices of an enum, from the library's own table.
+std::vector<std::string_view> names_in(const auto& table) {
+  std::vector<std::string_view> names;
+  for (const auto& entry : table) names.emplace_back(entry.name);
+  return names;
+}
+
 // Returns true, so that the initializer of a static can register an operation.
 template <typename Args, turnout_status (*kFunction)(const Args*, const turnout_context*)>
 bool define(std::string_view name, std::vector<Field> fields) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "operations.h"
+#include "quant/recipes.h"
 
 namespace turnout::bindings {
 
@@ -17,7 +18,7 @@ inline void add_quantized_fields(std::vector<Field>& fields, std::string_view ar
   using Args = turnout_quantized;
   static std::deque<std::string> names;
   for (Field member :
-       {FIELD(format, {"mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "fp8_e5m2"}),
+       {FIELD(format, names_in(quant::kFormats)),
         FIELD(arrangement, {"whole", "batches", "interleaved", "splits"}), FIELD(block_rows),
         FIELD(block_cols), FIELD(swizzled), FIELD(hadamard), FIELD(transposed), FIELD(num_parts), FIELD(rows),
         FIELD(cols), FIELD(offsets), FIELD(row_data), FIELD(row_scale), FIELD(row_amax),
@@ -84,7 +85,7 @@ struct WithOptionalQuantized {
 
 template <typename Args>
 Field recipe_field() {
-  return FIELD(recipe, {"none", "mxfp8", "nvfp4", "fp8", "fp8_block"});
+  return FIELD(recipe, names_in(quant::kRecipes));
 }
 
 }  // namespace turnout::bindings

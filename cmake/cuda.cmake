@@ -1,4 +1,4 @@
-# Adds the GPU backends to turnout_objects. Files under a hopper/ folder are built for sm_90a alone.
+# Adds the GPU backends to turnout_objects. Files under src/gemm/sm90 are built for sm_90a alone.
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
@@ -10,9 +10,9 @@ find_path(TURNOUT_CUTLASS_INCLUDE cute/config.hpp HINTS "${cutlass_package}/sour
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS src/*.cu)
 set(hopper_kernels ${kernels})
-list(FILTER kernels EXCLUDE REGEX "/hopper/[^/]*$")
-list(FILTER hopper_kernels INCLUDE REGEX "/hopper/[^/]*$")
-file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/*/hopper/*.cpp)
+list(FILTER kernels EXCLUDE REGEX "/src/gemm/sm90/")
+list(FILTER hopper_kernels INCLUDE REGEX "/src/gemm/sm90/")
+file(GLOB cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/gemm/sm*/*.cpp)
 
 target_sources(turnout_objects PRIVATE ${kernels} ${cuda_host_sources})
 set_target_properties(turnout_objects PROPERTIES CUDA_ARCHITECTURES "${TURNOUT_CUDA_ARCHITECTURES}")

@@ -35,9 +35,9 @@ typedef struct turnout_strided_batched_gemm_args {
   float alpha; /* taken as it is: set it to 1 for a plain product */
   float beta;
 
-  /* Nonzero hands two MXFP8 operands to Blackwell's tensor cores instead of widening them to bfloat16, and is
-   * TURNOUT_UNSUPPORTED on any other device. They must be swizzled, in blocks along k and not both E5M2, with
-   * sizes, strides and addresses that are multiples of 16 bytes; others are still widened.
+  /* Nonzero hands two MXFP8 operands to Blackwell's tensor cores instead of dequantizing them to bfloat16,
+   * and is TURNOUT_UNSUPPORTED on any other device. They must be swizzled, in blocks along k and not both
+   * E5M2, with sizes, strides and addresses that are multiples of 16 bytes; others are still dequantized.
    * This path has been compiled, but never run. */
   int32_t native_mxfp8;
 

@@ -19,15 +19,18 @@
 #include "turnout/core.h"
 #include "turnout/quant.h"
 
-/* With g = min(gate, limit) and u = clamp(up, -limit, limit). GELU is the erf form. */
+/* With g = min(gate, limit) and u = clamp(up, -limit, limit). GELU is the erf form, unless its name
+ * says tanh. */
 typedef enum turnout_activation {
   TURNOUT_ACTIVATION_SWIGLU = 0,     /* silu(g) * u */
   TURNOUT_ACTIVATION_SWIGLU_OAI = 1, /* g * sigmoid(alpha * g) * (u + 1), as in GPT-OSS */
   TURNOUT_ACTIVATION_GEGLU = 2,      /* gelu(g) * u */
-  TURNOUT_ACTIVATION_GELU = 3,       /* this one and those below are not gated */
+  TURNOUT_ACTIVATION_GELU = 3,       /* this one and the next three are not gated */
   TURNOUT_ACTIVATION_SILU = 4,
   TURNOUT_ACTIVATION_RELU = 5,
-  TURNOUT_ACTIVATION_RELU2 = 6 /* relu squared */
+  TURNOUT_ACTIVATION_RELU2 = 6, /* relu squared */
+  TURNOUT_ACTIVATION_GEGLU_TANH = 7,
+  TURNOUT_ACTIVATION_GELU_TANH = 8 /* not gated */
 } turnout_activation;
 
 /* Tensors have the type of x, except where noted. Weights may come in either stride order. */

@@ -57,8 +57,8 @@ typedef enum turnout_recipe {
  * axis.
  *
  * With splits, all buffers are contiguous. [M, ...] data covers all rows, and an FP8 scale per part is
- * [num_parts, 1]. The others are [slots, n]: n is the size of that buffer for 128 rows, and slots is
- * (rows + 127 * max(1, min(num_parts, rows))) / 128, rounded down. A split of m rows takes m/128 slots, and
+ * [num_parts, 1]. The others are [bands, n]: n is the size of that buffer for 128 rows, and bands is
+ * (rows + 127 * max(1, min(num_parts, rows))) / 128, rounded down. A split of m rows takes m/128 bands, and
  * its own array starts at the first of them. The rows of its [K, ...] data are padded to (m^128) elements. */
 typedef struct turnout_quantized {
   size_t struct_size;
@@ -73,7 +73,7 @@ typedef struct turnout_quantized {
   int64_t rows;
   int64_t cols;
   const DLTensor*
-      offsets; /* splits: int32 [2, num_parts + 1], each one's first row and first slot, and the ends */
+      offsets; /* splits: int32 [2, num_parts + 1], each one's first row and first band, and the ends */
 
   const DLTensor* row_data;
   const DLTensor* row_scale;

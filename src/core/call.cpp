@@ -5,7 +5,6 @@
 
 #include "core/sanitizer.h"
 #include "core/settings.h"
-#include "cuda/device.h"
 
 namespace turnout {
 namespace {
@@ -42,7 +41,7 @@ Call::~Call() {
   if (context_.workspace != nullptr && !queue_.on_gpu)
     allow_access(context_.workspace, context_.workspace_bytes);
   if constexpr (kWithCuda) {
-    if (previous_gpu_) cuda::restore_device(*previous_gpu_);
+    if (previous_gpu_) gpu::restore_device(*previous_gpu_);
   }
 }
 
@@ -114,7 +113,7 @@ bool Call::ready() {
   require(given >= needed, "workspace must hold ", needed, " bytes, got ", given);
   if (!queue_.on_gpu) return true;
   if constexpr (kWithCuda) {
-    previous_gpu_ = cuda::switch_device(device_.device_id);
+    previous_gpu_ = gpu::switch_device(device_.device_id);
     return true;
   }
   fail(TURNOUT_UNSUPPORTED, device_owner_, " is on ", describe(device_),
@@ -123,7 +122,7 @@ bool Call::ready() {
 
 bool Call::checks_values() const {
   bool checks = true;
-  queue_.run([] {}, [&] { checks = settings().check_values && !cuda::is_capturing(queue_.stream); });
+  queue_.run([] {}, [&] { checks = settings().check_values && !gpu::is_capturing(queue_.stream); });
   return checks;
 }
 
@@ -135,8 +134,8 @@ std::vector<int64_t> Call::read_indices(const Matrix& values) const {
   queue_.run([] {},
              [&] {
                copy.resize((values.rows - 1) * values.row_stride + (values.cols - 1) * values.col_stride + 1);
-               cuda::copy_to_host(copy.data(), values.data, copy.size() * size_of(values.dtype),
-                                  queue_.stream);
+               gpu::copy_to_host(copy.data(), values.data, copy.size() * size_of(values.dtype),
+                                 queue_.stream);
                host.data = copy.data();
              });
   result.reserve(values.rows * values.cols);

@@ -8,7 +8,7 @@
 
 namespace turnout {
 
-// Defined in cuda/each.cuh. A .cu file instantiates it for each kind of work.
+// A .cu file instantiates it for each kind of work.
 template <typename Work>
 void for_each_item_gpu(void* stream, int64_t items, const Work& work);
 

@@ -1,5 +1,6 @@
 // Elementary functions for inner loops, good to a few float32 ulps: the special function unit on the device,
-// and branch-free polynomials that the compiler can vectorize on the host.
+// and branch-free polynomials that the compiler can vectorize on the host. CUDA's own functions would add
+// guards to these instructions, which flush subnormals to zero.
 #pragma once
 
 #include <cmath>
@@ -7,16 +8,13 @@
 
 #include "core/portability.h"
 
-#ifdef __CUDACC__
-#include "cuda/ptx/math.cuh"
-#endif
-
 namespace turnout {
 
 // Results below the smallest normal float may come out as zero.
 TURNOUT_HOST_DEVICE float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-  return ptx::ex2_approx(x * 1.44269504F);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+  return x;
 #else
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low mantissa bits
   const float bounded = clamp(x, -88.0F, 89.0F);
@@ -40,7 +38,8 @@ TURNOUT_HOST_DEVICE float fast_exp(float x) {
 
 TURNOUT_HOST_DEVICE float fast_reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-  return ptx::rcp_approx(x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return 1.0F / x;
 #endif
@@ -48,7 +47,8 @@ TURNOUT_HOST_DEVICE float fast_reciprocal(float x) {
 
 TURNOUT_HOST_DEVICE float fast_sqrt(float x) {
 #ifdef __CUDA_ARCH__
-  return ptx::sqrt_approx(x);
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return std::sqrt(x);
 #endif
@@ -59,7 +59,8 @@ TURNOUT_HOST_DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.0F + 
 // NaN passes through both.
 TURNOUT_HOST_DEVICE float at_most(float x, float limit) {
 #ifdef __CUDA_ARCH__
-  return ptx::min_nan(x, limit);
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 #else
   return min_of(x, limit);
 #endif
@@ -67,7 +68,8 @@ TURNOUT_HOST_DEVICE float at_most(float x, float limit) {
 
 TURNOUT_HOST_DEVICE float at_least(float x, float limit) {
 #ifdef __CUDA_ARCH__
-  return ptx::max_nan(x, limit);
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 #else
   return max_of(x, limit);
 #endif

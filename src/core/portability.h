@@ -25,8 +25,6 @@
 
 namespace turnout {
 
-inline constexpr bool kWithCuda = TURNOUT_WITH_CUDA != 0;
-
 template <typename T>
 TURNOUT_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
   return value / divisor + (value % divisor != 0 ? 1 : 0);

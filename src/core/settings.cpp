@@ -1,13 +1,9 @@
 #include "core/settings.h"
 
 #include <cstdlib>
-#include <string>
 #include <string_view>
 
 #include "core/error.h"
-#include "core/parallel.h"
-#include "core/portability.h"
-#include "cuda/device.h"
 
 namespace turnout {
 namespace {
@@ -28,29 +24,13 @@ int64_t positive_number(const char* variable, int64_t otherwise) {
 Settings& settings() {
   static Settings instance{.force_portable = is_switched_on("TURNOUT_PORTABLE"),
                            .check_values = is_switched_on("TURNOUT_CHECK"),
-                           .widened_bytes = positive_number("TURNOUT_WIDENED_BYTES", int64_t{512} << 20)};
+                           .dequantized_bytes = positive_number("TURNOUT_WIDENED_BYTES", int64_t{512} << 20)};
   return instance;
 }
 
 }  // namespace turnout
 
 using namespace turnout;
-
-const char* turnout_version() { return TURNOUT_VERSION; }
-
-const char* turnout_info() {
-  thread_local std::string text;
-  const turnout_status status = guarded("turnout_info", [] {
-    text = "version: " TURNOUT_VERSION "\ncompiler: " TURNOUT_COMPILER "\n";
-    text += "cpu threads: " + std::to_string(num_threads()) + "\n";
-    if constexpr (kWithCuda) {
-      text += "backends: hopper, portable, cpu\n" + cuda::describe_devices();
-    } else {
-      text += "backends: cpu (built without a CUDA toolkit)\n";
-    }
-  });
-  return status == TURNOUT_OK ? text.c_str() : turnout_last_error();
-}
 
 turnout_status turnout_set_sm_limit(int32_t limit) {
   return guarded("turnout_set_sm_limit", [&] {

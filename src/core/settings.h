@@ -11,7 +11,7 @@ struct Settings {
   std::atomic<int> num_threads{0};
   std::atomic<bool> force_portable{false};
   bool check_values = false;
-  int64_t widened_bytes = 0;  // the most scratch for widened weights, unless one group's need more
+  int64_t dequantized_bytes = 0;  // the most scratch for dequantized weights, unless one group's need more
 };
 
 Settings& settings();

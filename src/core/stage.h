@@ -24,6 +24,9 @@ class Stage {
     if (call.ready()) sequence(Stage(call.queue(), reinterpret_cast<uintptr_t>(scratch), nullptr));
   }
 
+  // For steps that are known to take none.
+  static Stage without_scratch(const Queue& queue) { return {queue, 0, nullptr}; }
+
   const Queue& queue() const { return queue_; }
   bool runs() const { return peak_ == nullptr; }
 
@@ -62,6 +65,7 @@ class Stage {
   void* take_bytes(int64_t count, size_t element_bytes) {
     require(count >= 0 && static_cast<size_t>(count) < (kMaxBytes - used_) / element_bytes,
             "the workspace must stay below 2^56 bytes, got a further ", count, " elements");
+    if (base_ == 0 && count > 0) fail(TURNOUT_INTERNAL_ERROR, "a step took scratch where there is none");
     const uintptr_t address = base_ + used_;
     used_ += round_up(count * element_bytes, kAlignment);
     if (peak_ != nullptr) *peak_ = max_of(*peak_, used_);

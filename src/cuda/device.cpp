@@ -5,13 +5,12 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/queue.h"
 #include "core/settings.h"
 #include "cuda/check.h"
 
 namespace turnout::cuda {
 namespace {
-
-constexpr int kOldestSupported = 80;
 
 DeviceInfo query_device(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -36,11 +35,6 @@ const std::vector<DeviceInfo>& all_devices() {
   return devices;
 }
 
-const char* backend_name(const DeviceInfo& device) {
-  if (device.compute_capability < kOldestSupported) return "no";
-  return device.compute_capability == 90 && !settings().force_portable ? "hopper" : "portable";
-}
-
 }  // namespace
 
 void check(cudaError_t result, const char* doing) {
@@ -61,13 +55,37 @@ int usable_sms() {
   return limit > 0 ? std::min(limit, present) : present;
 }
 
-bool use_hopper() { return current_device().compute_capability == 90 && !settings().force_portable; }
+std::string describe_devices(const char* (*backend_name)(int compute_capability)) {
+  std::ostringstream text;
+  text << "cuda runtime: " << CUDART_VERSION / 1000 << "." << CUDART_VERSION % 1000 / 10 << "\n";
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    text << "gpus: none (" << (driver == 0 ? "no driver" : cudaGetErrorString(result)) << ")\n";
+    return text.str();
+  }
+  for (const DeviceInfo& device : all_devices()) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device.index), "reading device properties");
+    text << "gpu " << device.index << ": " << properties.name << ", sm_" << device.compute_capability << ", "
+         << device.sm_count << " SMs, " << backend_name(device.compute_capability) << " backend\n";
+  }
+  return text.str();
+}
+
+}  // namespace turnout::cuda
+
+namespace turnout::gpu {
+
+using namespace cuda;
 
 std::optional<int> switch_device(int index) {
   const std::vector<DeviceInfo>& devices = all_devices();
   require(index >= 0 && index < std::ssize(devices), "tensors must be on one of the ", devices.size(),
           " GPUs present, got cuda:", index);
-  if (devices[index].compute_capability < kOldestSupported) {
+  if (devices[index].compute_capability < kOldestCapability) {
     fail(TURNOUT_UNSUPPORTED, "the GPU must have compute capability 8.0 or later, got ",
          devices[index].compute_capability / 10.0);
   }
@@ -91,24 +109,4 @@ void copy_to_host(void* host, const void* device, size_t bytes, void* stream) {
   check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for the stream");
 }
 
-std::string describe_devices() {
-  std::ostringstream text;
-  text << "cuda runtime: " << CUDART_VERSION / 1000 << "." << CUDART_VERSION % 1000 / 10 << "\n";
-  int count = 0;
-  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
-    cudaGetLastError();
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    text << "gpus: none (" << (driver == 0 ? "no driver" : cudaGetErrorString(result)) << ")\n";
-    return text.str();
-  }
-  for (const DeviceInfo& device : all_devices()) {
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, device.index), "reading device properties");
-    text << "gpu " << device.index << ": " << properties.name << ", sm_" << device.compute_capability << ", "
-         << device.sm_count << " SMs, " << backend_name(device) << " backend\n";
-  }
-  return text.str();
-}
-
-}  // namespace turnout::cuda
+}  // namespace turnout::gpu

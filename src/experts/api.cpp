@@ -1,4 +1,3 @@
-#include <array>
 #include <cmath>
 #include <optional>
 
@@ -11,23 +10,7 @@ namespace turnout::experts {
 namespace {
 
 using Args = turnout_experts_args;
-using gemm::Curve;
-
-struct NamedActivation {
-  const char* name;
-  gemm::Activation defaults;
-};
-
-// In the order of turnout_activation.
-constexpr std::array<NamedActivation, 7> kActivations{{
-    {"swiglu", {.curve = Curve::kSwish}},
-    {"swiglu_oai", {.curve = Curve::kSwish, .alpha = 1.702F, .limit = 7.0F, .up_shift = 1.0F}},
-    {"geglu", {.curve = Curve::kGelu}},
-    {"gelu", {.curve = Curve::kGelu, .gated = false}},
-    {"silu", {.curve = Curve::kSwish, .gated = false}},
-    {"relu", {.curve = Curve::kRelu, .gated = false}},
-    {"relu2", {.curve = Curve::kReluSquared, .gated = false}},
-}};
+using gemm::kActivations;
 
 gemm::Activation read_activation(const Args& args) {
   const auto index = bit_cast<uint32_t>(args.activation);
@@ -73,7 +56,7 @@ void read_weights(Call& call, const Args& args, Layer& layer) {
   if (!gate) return;
   layer.w_gate = gemm::read_weight(call, gate, x.dtype());
   layer.w_gate.tensor.expect_shape_of(layer.w_up.tensor).expect_dtype_of(x);
-  const auto format_of = [](const gemm::Operand& w) {
+  const auto format_of = [](const gemm::OperandArgument& w) {
     return w.quantized ? std::optional(w.quantized->format) : std::nullopt;
   };
   require(format_of(layer.w_gate) == format_of(layer.w_up),
@@ -81,19 +64,18 @@ void read_weights(Call& call, const Args& args, Layer& layer) {
 }
 
 Layer read_layer(Call& call, const Args& args) {
-  Layer layer{.x = dispatch::read_rows(call, args.x, "x").expect_float(),
-              .activation = read_activation(args),
-              .weight_inputs = args.weight_inputs != 0,
-              .batch_invariant = args.batch_invariant != 0};
+  Layer layer{.options = args,
+              .x = dispatch::read_rows(call, args.x, "x").expect_float(),
+              .activation = read_activation(args)};
   const Tensor& x = layer.x;
   layer.ids = dispatch::read_slot_table(call, args.ids, "ids", x.size(0));
   layer.weights = call.input(args.weights, "weights").expect_shape_of(layer.ids).expect_any_float();
   layer.expert_offset = call.scalar(args.expert_offset, args.expert_offset_tensor, "expert_offset");
 
   layer.recipe = gemm::read_recipe(call, args.recipe, args.seed, args.seed_tensor);
-  require(!layer.batch_invariant || !layer.recipe.scales_span_rows(),
-          "batch_invariant needs a recipe whose scales do not span tokens, got ",
-          layer.recipe.kind == TURNOUT_RECIPE_FP8 ? "fp8" : "nvfp4");
+  if (const auto& rules = layer.recipe.rules; rules && args.batch_invariant != 0)
+    require(!rules->rows.needs_part_amax(),
+            "batch_invariant needs a recipe whose scales do not span tokens, got ", rules->name);
   read_weights(call, args, layer);
 
   const int64_t experts = layer.num_experts();
@@ -114,7 +96,7 @@ Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, con
   return tensor.expect_shape_of(of).expect_float();
 }
 
-Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const gemm::Operand& of,
+Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const gemm::OperandArgument& of,
                      bool accumulate) {
   require(gradient == nullptr || !of.quantized, name, " must be left out, since its weight is quantized");
   if (accumulate) call.optional_output(gradient, name).expect_dtype({DType::kFloat32});
@@ -146,7 +128,7 @@ void call_down_backward(Call& call, const Args& args) {
       {expect_preactivations(call.optional_output(args.grad_preactivation, "grad_preactivation"), layer),
        read_gradient(call, args.grad_w_down, "grad_w_down", layer.w_down, accumulate),
        read_gradient(call, args.grad_b_down, "grad_b_down", layer.b_down),
-       layer.weight_inputs ? Tensor() : read_weights_gradient(call, args, layer), accumulate});
+       layer.weighs_inputs() ? Tensor() : read_weights_gradient(call, args, layer), accumulate});
 }
 
 void call_up_backward(Call& call, const Args& args) {
@@ -158,7 +140,7 @@ void call_up_backward(Call& call, const Args& args) {
                read_gradient(call, args.grad_w_up, "grad_w_up", layer.w_up, accumulate),
                read_gradient(call, args.grad_w_gate, "grad_w_gate", layer.w_gate, accumulate),
                read_gradient(call, args.grad_b_up, "grad_b_up", layer.b_up),
-               layer.weight_inputs ? read_weights_gradient(call, args, layer) : Tensor(), accumulate});
+               layer.weighs_inputs() ? read_weights_gradient(call, args, layer) : Tensor(), accumulate});
 }
 
 }  // namespace

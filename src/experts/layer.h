@@ -6,24 +6,23 @@
 
 #include "core/call.h"
 #include "gemm/activation.h"
-#include "gemm/quantized/arguments.h"
-#include "gemm/quantized/products.h"
+#include "gemm/arguments.h"
+#include "turnout/experts.h"
 
 namespace turnout::experts {
 
 struct Layer {
+  const turnout_experts_args& options;  // for those that need no check
   Tensor x;
   Tensor ids;
   Tensor weights;
-  gemm::Operand w_up;
-  gemm::Operand w_gate;
-  gemm::Operand w_down;
+  gemm::OperandArgument w_up;
+  gemm::OperandArgument w_gate;
+  gemm::OperandArgument w_down;
   Tensor b_up;
   Tensor b_down;
   DeviceScalar expert_offset;
   gemm::Activation activation;
-  bool weight_inputs;
-  bool batch_invariant;
   gemm::Recipe recipe;
 
   int64_t rows() const { return ids.numel(); }
@@ -31,21 +30,7 @@ struct Layer {
   int64_t hidden_size() const { return x.size(1); }
   int64_t expert_width() const { return w_down.tensor.size(1); }
   int64_t preactivation_width() const { return expert_width() * (activation.gated ? 2 : 1); }
-
-  // The up projection as one weight, or as gate and up.
-  MatrixStack first_up_weight() const { return (w_gate.tensor ? w_gate : w_up).tensor.stack(); }
-  MatrixStack second_up_weight() const { return w_gate.tensor ? w_up.tensor.stack() : MatrixStack{}; }
-
-  gemm::Quantization up_quantization(bool backward) const {
-    const bool paired = static_cast<bool>(w_gate.tensor);
-    return {.recipe = recipe.with_next_seed(),
-            .input_gradient = backward,
-            .w = (paired ? w_gate : w_up).if_quantized(),
-            .second_w = paired ? w_up.if_quantized() : nullptr};
-  }
-  gemm::Quantization down_quantization(bool backward) const {
-    return {.recipe = recipe, .input_gradient = backward, .w = w_down.if_quantized()};
-  }
+  bool weighs_inputs() const { return options.weight_inputs != 0; }
 };
 
 struct DownGradients {

@@ -7,14 +7,20 @@
 //   up        dW_up = X^T dH;  dX = the sum of dH W_up^T
 //
 // The routing weights' gradient <dOut, Y> equals <G, A> + <dOut, b_down>, so neither A nor Y has to be kept.
+// A recipe quantizes the two operands of each product just before it, and no quantized copy is kept.
 #include "experts/layer.h"
 #include "experts/slot_work.h"
 #include "experts/sorted_rows.h"
+#include "gemm/select.h"
 
 namespace turnout::experts {
 namespace {
 
-using gemm::Epilogue;
+using gemm::Finish;
+using gemm::Kind;
+using gemm::Operand;
+using gemm::Problem;
+using gemm::Quantizer;
 
 // The routing weights' gradient, when they scale the experts' results.
 class WeightsGradient {
@@ -56,147 +62,148 @@ class WeightsGradient {
   float* bias_dots_ = nullptr;
 };
 
-// dW_up = X^T dH. `buffer` is for `part` columns of a sorted copy of x.
-void multiply_up_weight_gradients(const Stage& stage, const Layer& layer, const SortedRows& sorted,
-                                  const Matrix& grad, const UpGradients& grads, const Matrix& buffer,
-                                  int64_t part, bool gather) {
-  const int64_t d = layer.hidden_size();
-  for (int64_t first = 0; first < d; first += part) {
-    const int64_t count = min_of(part, d - first);
-    const TokenOperand x = sorted.operand(stage, layer.x.matrix().columns(first, count),
-                                          buffer.columns(0, count), gather, layer.weight_inputs);
-    const auto part_of = [&](const Tensor& out) {
-      return out ? out.stack().transposed().columns(first, count).transposed() : MatrixStack{};
-    };
-    gemm::multiply(stage, {.recipe = layer.up_quantization(true).recipe,
-                           .groups = sorted.groups(),
-                           .x = x.rows,
-                           .grad = grad,
-                           .gathered = x.gather ? gemm::Gathered::kX : gemm::Gathered::kNeither,
-                           .slots = sorted.row_slots(false),
-                           .out = part_of(grads.w_gate),
-                           .last_out = part_of(grads.w_up),
-                           .accumulate = grads.accumulate});
-  }
+// A product over the sorted rows, whose operands are still to be given.
+Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted) {
+  return {.kind = kind,
+          .groups = sorted.groups(),
+          .slots = sorted.row_slots(false),
+          .batch_invariant = kind == Kind::kFprop && layer.options.batch_invariant != 0,
+          .by_recipe = static_cast<bool>(layer.recipe)};
+}
+
+// The same with its weights: one, or a pair.
+Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted, const gemm::OperandArgument& w,
+                   const gemm::OperandArgument& gate = {}) {
+  const auto operand_of = [&](const gemm::OperandArgument& weight) {
+    Operand operand = weight.as_weights(kind);
+    if (kind == Kind::kDgrad) operand.data = operand.data.transposed();
+    return operand;
+  };
+  Problem product = product_of(kind, layer, sorted);
+  product.b = operand_of(gate.tensor ? gate : w);
+  if (gate.tensor) product.second.b = operand_of(w);
+  return product;
 }
 
 }  // namespace
 
 void forward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& out) {
   const SortedRows sorted(call, layer);
-  const Matrix activations = sorted.carve(layer.expert_width());
   const Matrix results = sorted.carve(layer.hidden_size());  // until then, the sorted copy of x
-  const gemm::Quantization up = layer.up_quantization(false);
+  const Operand tokens = Operand::rows(layer.x.matrix(), true);
+  Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
+  up.a = tokens;
+  up.out = Operand::rows(sorted.carve(layer.expert_width()));
+  up.epilogue = {.finish = Finish::kActivate,
+                 .bias = layer.b_up.matrix(),
+                 .activation = layer.activation,
+                 .preactivation = preactivation.matrix()};
+  Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
+  down.a = up.out;
+  down.out = Operand::rows(results);
+  down.epilogue.bias = layer.b_down.matrix();
   // Tokens that are not aligned are always copied, or the size of the batch would decide which kernel they
   // get.
   const bool loadable = !call.queue().on_gpu || layer.x.matrix().rows_aligned();
-  const bool gather =
-      loadable && !layer.weight_inputs && sorted.gathers_in_loader(Pass::kForward) && sorted.can_gather(up);
+  const bool gather = loadable && !layer.weighs_inputs() && gemm::gathers_in_loader(call.queue(), up);
 
   Stage::perform(call, [&](const Stage& stage) {
     sorted.sort(stage);
-    const TokenOperand x = sorted.operand(stage, layer.x.matrix(), results, gather, layer.weight_inputs);
-    const gemm::RowProductChain products{{.groups = sorted.groups(),
-                                          .x = x.rows,
-                                          .gather = x.gather,
-                                          .slots = sorted.row_slots(false),
-                                          .w = layer.first_up_weight(),
-                                          .second_w = layer.second_up_weight(),
-                                          .bias = layer.b_up.matrix(),
-                                          .out = activations,
-                                          .batch_invariant = layer.batch_invariant,
-                                          .epilogue = Epilogue::kActivate,
-                                          .activation = layer.activation,
-                                          .preactivation = preactivation.matrix()},
-                                         {.groups = sorted.groups(),
-                                          .x = activations,
-                                          .w = layer.w_down.tensor.stack(),
-                                          .bias = layer.b_down.matrix(),
-                                          .out = results,
-                                          .batch_invariant = layer.batch_invariant}};
-    gemm::multiply(stage, products, up, layer.down_quantization(false));
-    stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weight_inputs), out.matrix()});
+    if (!gather) up.a = sorted.copy(stage, tokens, results, layer.weighs_inputs());
+    if (layer.recipe) {
+      Quantizer(stage, layer.recipe, up).weights().activations().multiply();
+      Quantizer(stage, layer.recipe, down).weights().activations().multiply();
+    } else {
+      up.next = &down;
+      gemm::run(stage, up);
+    }
+    stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weighs_inputs()), out.matrix()});
   });
 }
 
 void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& grad_out,
                    const DownGradients& grads) {
   const SortedRows sorted(call, layer);
-  const gemm::Quantization down = layer.down_quantization(true);
   const bool multiplies = grads.preactivation || grads.w_down || grads.weights;
-  const bool gather = !multiplies || (sorted.gathers_in_loader(Pass::kDown) && sorted.can_gather(down));
-  const Matrix copy = gather ? Matrix{} : sorted.carve(layer.hidden_size());
-  const Matrix weighted_activations = grads.w_down ? sorted.carve(layer.expert_width()) : Matrix{};
-  const Matrix grad_preactivation = grads.preactivation || !multiplies
-                                        ? grads.preactivation.matrix()
-                                        : sorted.carve(layer.preactivation_width());
   const WeightsGradient weights_gradient(call, layer, grads.weights);
-  const gemm::RowSlots weighted = sorted.row_slots(!layer.weight_inputs);
+  const Operand tokens = Operand::rows(grad_out.matrix(), true);
+  Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_down);
+  dgrad.slots = sorted.row_slots(!layer.weighs_inputs());
+  dgrad.a = tokens;
+  if (grads.w_down) dgrad.out = Operand::rows(sorted.carve(layer.expert_width()));
+  dgrad.epilogue = {.finish = Finish::kActivateGrad,
+                    .activation = layer.activation,
+                    .preactivation = preactivation.matrix(),
+                    .grad_preactivation = grads.preactivation || !multiplies
+                                              ? grads.preactivation.matrix()
+                                              : sorted.carve(layer.preactivation_width()),
+                    .dots = weights_gradient.dots()};
+  const bool gather = !multiplies || gemm::gathers_in_loader(call.queue(), dgrad);
+  const Matrix copy = gather ? Matrix{} : sorted.carve(layer.hidden_size());
 
   Stage::perform(call, [&](const Stage& stage) {
     sorted.sort(stage);
-    const TokenOperand grad = sorted.operand(stage, grad_out.matrix(), copy, gather, false);
-    if (multiplies) {
-      gemm::multiply(stage,
-                     {.groups = sorted.groups(),
-                      .x = grad.rows,
-                      .gather = grad.gather,
-                      .slots = weighted,
-                      .w = layer.w_down.tensor.stack().transposed(),
-                      .out = weighted_activations,
-                      .epilogue = Epilogue::kActivateGrad,
-                      .activation = layer.activation,
-                      .preactivation = preactivation.matrix(),
-                      .grad_preactivation = grad_preactivation,
-                      .dots = weights_gradient.dots()},
-                     down);
-    }
+    if (!gather) dgrad.a = sorted.copy(stage, tokens, copy, false);
+    if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
     weights_gradient.finish(stage, sorted, grad_out.matrix());
     if (grads.w_down) {
-      gemm::multiply(stage, {.recipe = layer.recipe,
-                             .groups = sorted.groups(),
-                             .x = weighted_activations,
-                             .grad = grad.rows,
-                             .gathered = grad.gather ? gemm::Gathered::kGrad : gemm::Gathered::kNeither,
-                             .slots = sorted.row_slots(false),
-                             .out = grads.w_down.stack(),
-                             .accumulate = grads.accumulate});
+      Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
+      wgrad.a = dgrad.out;
+      wgrad.b = dgrad.a;
+      wgrad.out = {grads.w_down.stack()};
+      wgrad.epilogue.accumulate = grads.accumulate;
+      Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
     }
-    if (grads.b_down) {
-      stage.launch(gemm::GroupSum{sorted.groups(), grad_out.matrix(), true, weighted, grads.b_down.matrix()});
-    }
+    if (grads.b_down)
+      gemm::run(stage, {.kind = Kind::kBgrad,
+                        .groups = sorted.groups(),
+                        .slots = dgrad.slots,
+                        .a = tokens,
+                        .out = Operand::rows(grads.b_down.matrix())});
   });
 }
 
 void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivation, const UpGradients& grads) {
   const SortedRows sorted(call, layer);
+  const gemm::Recipe recipe = layer.recipe.with_next_seed();
+  const Operand grad = Operand::rows(grad_preactivation.matrix());
+  Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
+  wgrad.b = grad;
+  wgrad.epilogue.accumulate = grads.accumulate;
   const bool needs_x = grads.w_up || grads.w_gate;
   const bool needs_rows = grads.x || grads.weights;
-  const bool gather =
-      !needs_x || (!layer.weight_inputs && !layer.recipe && sorted.gathers_in_loader(Pass::kUp));
+  const bool gather = !needs_x || (!layer.weighs_inputs() && gemm::gathers_in_loader(call.queue(), wgrad));
   // A step's memory peaks here, so x is copied half of its columns at a time, unless a scale may span them.
   const int64_t d = layer.hidden_size();
-  const int64_t part =
-      gather || layer.recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
+  const int64_t part = gather || recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
   // First the sorted copy of x, then the gradient of each row.
   const Matrix rows = needs_rows || !gather ? sorted.carve(needs_rows ? d : part) : Matrix{};
-  const Matrix grad = grad_preactivation.matrix();
 
   Stage::perform(call, [&](const Stage& stage) {
     sorted.sort(stage);
-    if (needs_x) multiply_up_weight_gradients(stage, layer, sorted, grad, grads, rows, part, gather);
+    for (int64_t first = 0; needs_x && first < d; first += part) {
+      const int64_t count = min_of(part, d - first);
+      const auto part_of = [&](const Tensor& out) {
+        return out ? Operand{out.stack().transposed().columns(first, count).transposed()} : Operand{};
+      };
+      wgrad.a = Operand::rows(layer.x.matrix().columns(first, count), true);
+      if (!gather) wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
+      wgrad.out = part_of(grads.w_gate);
+      (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
+      Quantizer(stage, recipe, wgrad).activations().gradients().multiply();
+    }
     if (grads.b_up)
-      stage.launch(gemm::GroupSum{.groups = sorted.groups(), .y = grad, .out = grads.b_up.matrix()});
+      gemm::run(stage, {.kind = Kind::kBgrad,
+                        .groups = sorted.groups(),
+                        .a = grad,
+                        .out = Operand::rows(grads.b_up.matrix())});
     if (!needs_rows) return;
 
-    gemm::multiply(stage,
-                   {.groups = sorted.groups(),
-                    .x = grad,
-                    .w = layer.first_up_weight().transposed(),
-                    .second_w = layer.second_up_weight().transposed(),
-                    .out = rows},
-                   layer.up_quantization(true));
-    const dispatch::Slots slots = sorted.token_slots(layer.weight_inputs);
+    Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
+    dgrad.a = grad;
+    dgrad.out = Operand::rows(rows);
+    Quantizer(stage, recipe, dgrad).weights().gradients().multiply();
+    const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
     if (grads.x) stage.launch(dispatch::GatherReduce{rows, slots, grads.x.matrix()});
     if (grads.weights) stage.launch(dispatch::RowDots{layer.x.matrix(), rows, slots, grads.weights.matrix()});
   });

@@ -41,32 +41,17 @@ dispatch::Slots SortedRows::token_slots(bool weighted) const {
           .weights = weighted ? layer_.weights.matrix() : Matrix{}};
 }
 
-// A loader gathers a row once for each tile of columns, while a copy is made once and then loaded by TMA. The
-// widths are where the two take the same time on an H100; weight gradients lose most by gathering.
-bool SortedRows::gathers_in_loader(Pass pass) const {
-  // Then launches and weights take the time, and only products that gather can share a launch.
-  constexpr int64_t kFewRowsPerExpert = 64;
-  if (!call_.queue().on_gpu || layer_.rows() <= kFewRowsPerExpert * layer_.num_experts()) return true;
-  if (pass == Pass::kDown) return layer_.expert_width() <= 512;
-  return layer_.preactivation_width() <= (pass == Pass::kForward ? 1792 : 640);
-}
-
-bool SortedRows::can_gather(const gemm::Quantization& quantization) const {
-  return gemm::can_gather(call_.queue(), groups_, layer_.x.dtype(), layer_.batch_invariant, quantization);
-}
-
-TokenOperand SortedRows::operand(const Stage& stage, const Matrix& tokens, const Matrix& buffer, bool gather,
-                                 bool weighted) const {
-  if (gather) return {tokens, true};
+gemm::Operand SortedRows::copy(const Stage& stage, const gemm::Operand& tokens, const Matrix& buffer,
+                               bool weighted) const {
   const gemm::RowSlots slots = row_slots(weighted);
-  stage.launch(dispatch::Gather{.x = tokens,
+  stage.launch(dispatch::Gather{.x = tokens.matrix(),
                                 .order = Matrix::packed(plan_.order, DType::kInt32, layer_.rows(), 1),
                                 .k = slots.k,
                                 .position = token_slots(false).position,
                                 .slot_weights = slots.weights,
                                 .range = {.end = {.device = &groups_.summary->end}},
                                 .out = buffer});
-  return {buffer, false};
+  return gemm::Operand::rows(buffer);
 }
 
 }  // namespace turnout::experts

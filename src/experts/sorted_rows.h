@@ -5,17 +5,9 @@
 #include "dispatch/plan.h"
 #include "dispatch/rows.h"
 #include "experts/layer.h"
-#include "gemm/products.h"
+#include "gemm/problem.h"
 
 namespace turnout::experts {
-
-// Token rows as the A operand of a product: where they are, to be gathered by its loader, or a sorted copy.
-struct TokenOperand {
-  Matrix rows;
-  bool gather;
-};
-
-enum class Pass : uint8_t { kForward, kDown, kUp };
 
 class SortedRows {
  public:
@@ -31,11 +23,9 @@ class SortedRows {
   gemm::RowSlots row_slots(bool weighted) const;
   dispatch::Slots token_slots(bool weighted) const;
 
-  // Whether a pass's products are to gather their token rows themselves. If not, they need a buffer.
-  bool gathers_in_loader(Pass pass) const;
-  bool can_gather(const gemm::Quantization& quantization) const;
-  TokenOperand operand(const Stage& stage, const Matrix& tokens, const Matrix& buffer, bool gather,
-                       bool weighted) const;
+  // Copies the tokens that an operand would gather into `buffer`, and returns that.
+  gemm::Operand copy(const Stage& stage, const gemm::Operand& tokens, const Matrix& buffer,
+                     bool weighted) const;
 
  private:
   Call& call_;

@@ -4,6 +4,7 @@
 // f(gate) alone.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 
@@ -11,8 +12,8 @@
 
 namespace turnout::gemm {
 
-// The f above. Swish is x * sigmoid(alpha * x), and GELU is the erf form.
-enum class Curve : uint8_t { kSwish, kGelu, kRelu, kReluSquared };
+// The f above, which evaluate() defines.
+enum class Curve : uint8_t { kSwish, kGelu, kGeluTanh, kRelu, kReluSquared, kCount };
 
 struct Activation {
   Curve curve = Curve::kSwish;
@@ -29,18 +30,31 @@ struct Activation {
   }
 };
 
+struct NamedActivation {
+  const char* name;
+  Activation defaults;
+};
+
+// In the order of turnout_activation.
+inline constexpr std::array kActivations{
+    NamedActivation{"swiglu", {.curve = Curve::kSwish}},
+    NamedActivation{"swiglu_oai", {.curve = Curve::kSwish, .alpha = 1.702F, .limit = 7.0F, .up_shift = 1.0F}},
+    NamedActivation{"geglu", {.curve = Curve::kGelu}},
+    NamedActivation{"gelu", {.curve = Curve::kGelu, .gated = false}},
+    NamedActivation{"silu", {.curve = Curve::kSwish, .gated = false}},
+    NamedActivation{"relu", {.curve = Curve::kRelu, .gated = false}},
+    NamedActivation{"relu2", {.curve = Curve::kReluSquared, .gated = false}},
+    NamedActivation{"geglu_tanh", {.curve = Curve::kGeluTanh}},
+    NamedActivation{"gelu_tanh", {.curve = Curve::kGeluTanh, .gated = false}},
+};
+
 // Calls `body.operator()<kCurve>()`, so that a loop inside it holds no switch.
-template <typename Body>
+template <int kFirst = 0, typename Body>
 TURNOUT_HOST_DEVICE void dispatch_curve(Curve curve, Body&& body) {
-  if (curve == Curve::kSwish) {
-    body.template operator()<Curve::kSwish>();
-  } else if (curve == Curve::kGelu) {
-    body.template operator()<Curve::kGelu>();
-  } else if (curve == Curve::kRelu) {
-    body.template operator()<Curve::kRelu>();
-  } else {
-    body.template operator()<Curve::kReluSquared>();
+  if constexpr (kFirst + 1 < static_cast<int>(Curve::kCount)) {
+    if (curve != static_cast<Curve>(kFirst)) return dispatch_curve<kFirst + 1>(curve, body);
   }
+  body.template operator()<static_cast<Curve>(kFirst)>();
 }
 
 struct CurvePoint {
@@ -57,6 +71,13 @@ TURNOUT_HOST_DEVICE CurvePoint evaluate(float x, [[maybe_unused]] float alpha) {
   } else if constexpr (kCurve == Curve::kGelu) {
     const float below = fast_normal_cdf(x);
     return {x * below, below + x * 0.39894228F * fast_exp(-0.5F * x * x)};
+  } else if constexpr (kCurve == Curve::kGeluTanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u). From 100 on it is exactly 0 or 1, and x^3 might overflow.
+    constexpr float kLinear = 1.59576912F;
+    constexpr float kCubic = 0.044715F * kLinear;
+    const float square = at_most(x * x, 1e4F);
+    const float below = fast_sigmoid(x * (kLinear + kCubic * square));
+    return {x * below, below + x * below * (1.0F - below) * (kLinear + 3.0F * kCubic * square)};
   } else {
     const float positive = at_least(x, 0.0F);
     if constexpr (kCurve == Curve::kRelu) return {positive, x > 0.0F ? 1.0F : 0.0F};

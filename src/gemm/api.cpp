@@ -1,8 +1,8 @@
 #include <optional>
 
-#include "gemm/quantized/arguments.h"
-#include "gemm/quantized/products.h"
-#include "gemm/quantized/steps.h"
+#include "gemm/arguments.h"
+#include "gemm/fallback/steps.h"
+#include "gemm/select.h"
 #include "turnout/gemm.h"
 
 namespace turnout::gemm {
@@ -72,10 +72,10 @@ DType type_of_quantized_x(Call& call, const turnout_grouped_gemm_args& args) {
 void grouped_gemm(Call& call, const turnout_grouped_gemm_args& args) {
   const bool input_gradient = args.input_gradient != 0;
   std::optional<quant::Descriptor> splits;
-  const Operand rows = read_splits(call, {args.x, args.quantized_x, "x", "quantized_x"},
-                                   type_of_quantized_x(call, args), splits);
+  const OperandArgument rows = read_splits(call, {args.x, args.quantized_x, "x", "quantized_x"},
+                                           type_of_quantized_x(call, args), splits);
   const Tensor& x = rows.tensor.expect_shape({kAnyLength, kAnyLength}).expect_float();
-  const Operand weight =
+  const OperandArgument weight =
       read_weight(call, {args.w, args.quantized_w, "w", "quantized_w"}, x.dtype(), input_gradient);
   const Tensor& w = weight.tensor.expect_shape({kAnyLength, x.size(1), kAnyLength}).expect_dtype_of(x);
   const Tensor bias =
@@ -83,21 +83,22 @@ void grouped_gemm(Call& call, const turnout_grouped_gemm_args& args) {
   const Tensor out = call.output(args.out, "out").expect_shape({x.size(0), w.size(2)}).expect_float();
   x.expect_int32_lengths();
   w.expect_int32_lengths();
-  const Quantization quantization{read_recipe(call, args.recipe, args.seed, args.seed_tensor), input_gradient,
-                                  rows.if_quantized(), weight.if_quantized()};
-  const Grouping grouping(call, args, w, x.size(0), quantization.x);
-  const RowProduct product{.groups = grouping.table(),
-                           .x = x.matrix(),
-                           .w = w.stack(),
-                           .bias = bias.matrix(),
-                           .out = out.matrix(),
-                           .zero_fill = true};
+  const Recipe recipe = read_recipe(call, args.recipe, args.seed, args.seed_tensor);
+  const Grouping grouping(call, args, w, x.size(0), rows.if_quantized());
+  const Kind kind = input_gradient ? Kind::kDgrad : Kind::kFprop;
+  const Problem product{.kind = kind,
+                        .groups = grouping.table(),
+                        .a = rows.as_rows(),
+                        .b = weight.as_weights(kind),
+                        .out = Operand::rows(out.matrix()),
+                        .epilogue = {.bias = bias.matrix(), .zero_fill = true}};
   Stage::perform(call, [&](const Stage& stage) {
     if (stage.runs()) {
       if (splits) splits->check_offsets(call);
       grouping.fill(call);
     }
-    multiply(stage, product, quantization);
+    Quantizer quantizer(stage, recipe, product);
+    (input_gradient ? quantizer.weights().gradients() : quantizer.weights().activations()).multiply();
   });
 }
 
@@ -117,19 +118,19 @@ void grouped_gemm_weight_grad(Call& call, const turnout_grouped_gemm_weight_grad
   const Grouping grouping(call, args, grad_w ? grad_w : grad_bias, grad_out.size(0));
   const Recipe recipe = read_recipe(call, args.recipe, args.seed, args.seed_tensor);
   const GroupTable& groups = grouping.table();
-  const bool accumulate = args.accumulate != 0;
+  const Operand grad = Operand::rows(grad_out.matrix());
+  const Problem wgrad{.kind = Kind::kWgrad,
+                      .groups = groups,
+                      .a = Operand::rows(x.matrix()),
+                      .b = grad,
+                      .out = {grad_w.stack()},
+                      .epilogue = {.accumulate = args.accumulate != 0}};
   Stage::perform(call, [&](const Stage& stage) {
     if (stage.runs()) grouping.fill(call);
-    if (grad_w) {
-      multiply(stage, {.recipe = recipe,
-                       .groups = groups,
-                       .x = x.matrix(),
-                       .grad = grad_out.matrix(),
-                       .out = grad_w.stack(),
-                       .accumulate = accumulate});
-    }
+    if (grad_w) Quantizer(stage, recipe, wgrad).activations().gradients().multiply();
     if (grad_bias)
-      stage.launch(GroupSum{.groups = groups, .y = grad_out.matrix(), .out = grad_bias.matrix()});
+      run(stage,
+          {.kind = Kind::kBgrad, .groups = groups, .a = grad, .out = Operand::rows(grad_bias.matrix())});
   });
 }
 

@@ -16,7 +16,7 @@ void fill_on_cpu(const Matrix& sizes, int64_t offset, const GroupTable& table) {
   };
   for (int64_t index = 0; index < std::min(offset, sizes.rows); ++index) take_rows(index);
 
-  GroupSummary summary{.begin = next_row, .end = 0, .occupied = 0, .ticket = 0};
+  GroupSummary summary{.begin = next_row, .end = 0, .occupied = 0, .tile_counter = 0};
   for (int32_t group = 0; group < table.count; ++group) {
     const int32_t begin = next_row;
     table.enter(group, {group, begin, take_rows(offset + group)});

@@ -20,8 +20,8 @@ struct GroupSpan {
 struct GroupSummary {
   int32_t begin;  // the local groups cover rows [begin, end)
   int32_t end;
-  int32_t occupied;  // groups with at least one row
-  uint32_t ticket;   // a persistent kernel's next piece of work; zero between kernels
+  int32_t occupied;       // groups with at least one row
+  uint32_t tile_counter;  // a persistent kernel's next item of work; zero between kernels
 
   // The rows outside the groups, in a buffer of `rows`: their number, and the i-th.
   TURNOUT_HOST_DEVICE int64_t other_rows(int64_t rows) const { return rows - (end - begin); }
@@ -35,7 +35,7 @@ struct GroupTable {
       nullptr;  // by falling size, then by index: long work starts first and empty groups are last
   int32_t count = 0;
   int32_t rows = 0;  // of the whole buffer, covered or not
-  // Optional, by local index: what one RowProductChain has stored.
+  // Optional, by local index: what a product has stored for its `next`.
   uint32_t* progress = nullptr;
 
   TURNOUT_HOST_DEVICE void enter(int32_t place, const GroupSpan& span) const {

@@ -1,11 +1,56 @@
-// The operands of a product, as the CPU and portable backends read them.
+// The operands of a product, as the backends read them.
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
-#include "gemm/products.h"
+#include "gemm/problem.h"
 
 namespace turnout::gemm {
+
+// What every backend takes: one product of plain values or FP8 codes. A main loop that scales its steps
+// neither gathers nor activates.
+inline bool is_basic(const Problem& product) {
+  if (product.has_quantized_operand() || product.next != nullptr || product.last_out || product.b.gathered)
+    return false;
+  if (product.kind == Kind::kWgrad && product.b.matrix().cols != product.output_width()) return false;
+  const bool stores = product.epilogue.finish == Finish::kStore;
+  if (product.scales_steps()) return stores && !product.a.gathered && !product.second.b;
+  return stores || product.activation_type() == product.a.dtype();
+}
+
+// What the packed kernels take, which dequantize weights in registers: an fprop of bfloat16 rows, with
+// weights in any format. They apply every float32 scale in float32, and a row's bits never depend on the
+// other rows.
+inline bool is_packed(const Problem& product) {
+  const Operand& a = product.a;
+  return product.kind == Kind::kFprop && product.b.quantized != nullptr && product.b.transposed &&
+         !product.second.a && a.quantized == nullptr && !a.scales && a.dtype() == DType::kBFloat16 &&
+         (product.epilogue.finish == Finish::kStore || product.activation_type() == DType::kBFloat16) &&
+         product.groups.count > 0 && product.groups.rows > 0 && a.matrix().cols > 0 &&
+         product.output_width() > 0;
+}
+
+// What a kernel needs of a product to run its `next` in the same launch.
+inline bool can_overlap_next(const Problem& product) {
+  return product.a.gathered && product.groups.progress != nullptr && !product.epilogue.zero_fill &&
+         !product.next->epilogue.zero_fill;
+}
+
+// The same wgrad, for the transposes of its results. Factors stay with b.
+inline Problem transposed(Problem wgrad) {
+  const bool scales_steps = wgrad.scales_steps();
+  std::swap(wgrad.a, wgrad.b);
+  if (!scales_steps) std::swap(wgrad.a.scales, wgrad.b.scales);
+  wgrad.out.data = wgrad.out.data.transposed();
+  return wgrad;
+}
+
+// A wgrad, transposed if that makes out's rows contiguous.
+inline Problem oriented(const Problem& wgrad) {
+  const Matrix& out = wgrad.out.matrix();
+  return out.row_stride < out.col_stride ? transposed(wgrad) : wgrad;
+}
 
 // A matrix indexed by sorted row, whether or not it is gathered.
 struct SortedRows {
@@ -16,55 +61,48 @@ struct SortedRows {
   TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const { return gather ? slots.token(row) : row; }
 };
 
-// A GroupProduct as out[g] = left[rows of g]^T right[rows of g], transposed if that makes out's rows
-// contiguous.
-struct OrientedProduct {
-  SortedRows left;
-  SortedRows right;
-  MatrixStack out;
-};
-
-inline OrientedProduct orient(const GroupProduct& product) {
-  const SortedRows x{product.x, product.gather, product.slots};
-  const SortedRows y{product.y};
-  if (product.out.first.row_stride < product.out.first.col_stride) return {y, x, product.out.transposed()};
-  return {x, y, product.out};
+TURNOUT_HOST_DEVICE SortedRows sorted_rows(const Problem& product, const Operand& operand) {
+  return {operand.matrix(), operand.gathered, product.slots};
 }
 
-// The n of a RowProduct.
-TURNOUT_HOST_DEVICE int64_t output_width(const RowProduct& product) {
-  return product.epilogue == Epilogue::kActivateGrad ? product.w.first.cols : product.out.cols;
+// The rows that the first or the second segment multiplies.
+TURNOUT_HOST_DEVICE SortedRows segment_rows(const Problem& product, bool second) {
+  if (second && product.second.a) return sorted_rows(product, product.second.a);
+  const int64_t depth = product.b.matrix().rows;
+  return {product.a.matrix().columns(second ? depth : 0, depth), product.a.gathered, product.slots};
 }
 
-// Whether each output column comes from two columns of the product, a gate and an up.
-TURNOUT_HOST_DEVICE bool multiplies_pairs(const RowProduct& product) {
-  return product.epilogue == Epilogue::kActivate && product.activation.gated;
+// Columns past the end get the last one's.
+TURNOUT_HOST_DEVICE float column_factor(const Problem& product, int32_t group, int64_t col) {
+  return *product.b.scales.at(group, static_cast<int32_t>(min_of(col, product.product_width() - 1)), 0);
 }
 
-// The columns of p.
-TURNOUT_HOST_DEVICE int64_t sums_width(const RowProduct& product) {
-  return output_width(product) * (multiplies_pairs(product) ? 2 : 1);
-}
+// One group's operand, [lines, depth] unless it is transposed. Blocks of row_run x col_run share a scale.
+struct ScaledMatrix {
+  Matrix values;
+  Matrix scales;  // optional
+  int32_t row_run;
+  int32_t col_run;
 
-// The factor of each column of a group's p.
-class ColumnFactors {
- public:
-  TURNOUT_HOST_DEVICE ColumnFactors(const RowProduct& product, int32_t group)
-      : factors_(product.factors.at<float>(group)),
-        stride_(product.factors.col_stride),
-        columns_(static_cast<uint32_t>(sums_width(product))),
-        run_(ceil_div(columns_, static_cast<uint32_t>(product.factors.cols))) {}
-
-  // Columns past the end get the last one's.
-  TURNOUT_HOST_DEVICE float operator[](int64_t col) const {
-    return factors_[min_of(static_cast<uint32_t>(col), columns_ - 1) / run_ * stride_];
+  TURNOUT_HOST_DEVICE ScaledMatrix transposed() const {
+    return {values.transposed(), scales.transposed(), col_run, row_run};
   }
 
- private:
-  const float* factors_;
-  int64_t stride_;
-  uint32_t columns_;
-  uint32_t run_;
+  TURNOUT_HOST_DEVICE float scale(int32_t row, int32_t col) const {
+    return scales ? *scales.at<float>(row / row_run, col / col_run) : 1.0F;
+  }
+
+  // How many of the `most` columns from `col` on have that column's scales.
+  TURNOUT_HOST_DEVICE int32_t columns_alike(int32_t col, int32_t most) const {
+    return scales && scales.col_stride != 0 ? min_of(col_run - col % col_run, most) : most;
+  }
 };
+
+// `by_columns` says that the operand's lines are its columns, as in all but the `a` of an fprop or a dgrad.
+TURNOUT_HOST_DEVICE ScaledMatrix scaled_lines(const Operand& operand, int32_t group, bool by_columns) {
+  const Scales& scales = operand.scales;
+  return {by_columns ? operand.data[group].transposed() : operand.data[group],
+          scales ? scales.values[group] : Matrix{}, scales.line_run, scales.depth_run};
+}
 
 }  // namespace turnout::gemm

@@ -1,4 +1,4 @@
-// The CPU backend: threads take tiles, and widen each to float32 with its lines as rows.
+// The CPU backend: threads take tiles, and convert each to float32 with its lines as rows.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -17,7 +17,7 @@ constexpr int64_t kTilesPerTask = 4;
 using Lines = std::array<std::array<Run, kRunsPerTile>, kTileSide>;
 using RunAmaxes = std::array<std::array<float, kRunsPerTile>, kTileSide>;
 
-// Calls body(band, tile), for the tiles of unused slots too.
+// Calls body(band, tile), for the tiles of unused bands too.
 template <typename Body>
 void for_each_tile(const QuantizedTensor& tensor, Body&& body) {
   parallel_for(tensor.tiles(), kTilesPerTask, [&](int64_t begin, int64_t end) {
@@ -41,7 +41,7 @@ void prepare(const QuantizedTensor& out) {
 
 // What lies outside `from` is zero.
 template <typename T>
-TURNOUT_CPU_CLONES void widen(const Matrix& from, Lines& to) {
+TURNOUT_CPU_CLONES void load_lines(const Matrix& from, Lines& to) {
   for (int line = 0; line < kTileSide; ++line) {
     std::array<float, kTileSide> values{};
     if (line < from.rows) {
@@ -84,7 +84,8 @@ std::unique_ptr<LoadedTile> load(const QuantizeJob& job, const Tile& tile, bool 
   x = x.advanced(tile.row * x.row_stride).columns(tile.col, std::min(job.out.cols - tile.col, kTileSide));
   x.rows = tile.rows();
   auto loaded = std::make_unique_for_overwrite<LoadedTile>();
-  dispatch_float(x.dtype, [&]<typename T>() { widen<T>(columnwise ? x.transposed() : x, loaded->lines); });
+  dispatch_float(x.dtype,
+                 [&]<typename T>() { load_lines<T>(columnwise ? x.transposed() : x, loaded->lines); });
   transform_and_measure(*loaded, columnwise && job.out.hadamard);
   return loaded;
 }
@@ -168,11 +169,11 @@ TURNOUT_CPU_CLONES void decode_squares(const DequantizeJob& job, const Tile& til
 }  // namespace
 
 void fill_offsets_on_cpu(std::span<const int64_t> sizes, const QuantizedTensor& out) {
-  out.offsets[0] = out.first_slots()[0] = 0;
+  out.offsets[0] = out.first_bands()[0] = 0;
   for (int part = 0; part < out.parts; ++part) {
     const auto rows = static_cast<int>(sizes[part]);
     out.offsets[part + 1] = out.offsets[part] + rows;
-    out.first_slots()[part + 1] = out.first_slots()[part] + pieces(rows, kTileSide);
+    out.first_bands()[part + 1] = out.first_bands()[part] + pieces(rows, kTileSide);
   }
 }
 

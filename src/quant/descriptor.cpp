@@ -8,21 +8,6 @@
 namespace turnout::quant {
 namespace {
 
-struct FormatEntry {
-  const char* name;
-  Family family;
-  bool e5m2;
-  const char* blocks;
-};
-
-// In the order of turnout_format.
-constexpr std::array<FormatEntry, 6> kFormats{{{"mxfp8", Family::kMxFp8, false, "1x32"},
-                                               {"mxfp8_e5m2", Family::kMxFp8, true, "1x32"},
-                                               {"mxfp4", Family::kMxFp4, false, "1x32"},
-                                               {"nvfp4", Family::kNvFp4, false, "1x16 or 16x16"},
-                                               {"fp8", Family::kFp8, false, "1x128 or 128x128"},
-                                               {"fp8_e5m2", Family::kFp8, true, "1x128 or 128x128"}}};
-
 Format read_format(const turnout_quantized& fields) {
   const auto index = bit_cast<uint32_t>(fields.format);
   require(index < kFormats.size(), "format must be a turnout_format, got ", index);
@@ -91,7 +76,7 @@ void Descriptor::read_layout() {
   if (tensor_.is_split) {
     require(tensor_.parts <= kMaxSplits, "there must be at most ", kMaxSplits, " splits, got ",
             tensor_.parts);
-    tensor_.bands = slots_for(tensor_.rows, tensor_.parts);
+    tensor_.bands = bands_for(tensor_.rows, tensor_.parts);
   } else {
     tensor_.bands = read_length(int64_t{tensor_.parts} * pieces(tensor_.rows, kTileSide),
                                 "the number of 128-row bands in all batches");
@@ -174,9 +159,9 @@ MatrixStack Descriptor::part_after_part(const Tensor& buffer, int64_t rows, int6
   return {buffer.expect_shape({rows, cols}).matrix(), 1, 0};
 }
 
-MatrixStack Descriptor::in_slots(const Tensor& buffer, int64_t slot_size) const {
-  buffer.expect_shape({tensor_.bands, slot_size}).expect_contiguous();
-  return {Matrix::packed(buffer.data(), buffer.dtype(), 1, slot_size), tensor_.bands, slot_size};
+MatrixStack Descriptor::in_bands(const Tensor& buffer, int64_t band_size) const {
+  buffer.expect_shape({tensor_.bands, band_size}).expect_contiguous();
+  return {Matrix::packed(buffer.data(), buffer.dtype(), 1, band_size), tensor_.bands, band_size};
 }
 
 MatrixStack Descriptor::arrange_values(const Tensor& values) const {
@@ -193,7 +178,7 @@ MatrixStack Descriptor::arrange_codes(const Tensor& codes, bool columnwise) cons
   if (!format.transposes(columnwise)) {
     stack = like_values(codes, tensor_.rows, format.code_bytes(tensor_.cols));
   } else if (tensor_.is_split) {
-    stack = in_slots(codes, int64_t{tensor_.cols} * format.code_bytes(kTileSide));
+    stack = in_bands(codes, int64_t{tensor_.cols} * format.code_bytes(kTileSide));
   } else {
     stack = part_after_part(codes, tensor_.cols, format.code_bytes(tensor_.transposed_length(tensor_.rows)));
   }
@@ -221,7 +206,7 @@ MatrixStack Descriptor::arrange_scales(const Tensor& scales, bool columnwise, Ac
     return {column, tensor_.parts, column.row_stride};
   }
   if (tensor_.is_split)
-    return in_slots(scales, scale_grid(format, columnwise, kTileSide, tensor_.cols).size());
+    return in_bands(scales, scale_grid(format, columnwise, kTileSide, tensor_.cols).size());
 
   const ScaleGrid grid = scale_grid(format, columnwise, tensor_.rows, tensor_.cols);
   std::array<int64_t, 2> bare{grid.outer, grid.inner};
@@ -245,14 +230,14 @@ void Descriptor::check_offsets(const Call& call) const {
   const std::vector<int64_t> offsets =
       call.read_indices(Matrix::packed(tensor_.offsets, DType::kInt32, 2, count));
   int64_t row = 0;
-  int64_t slot = 0;
+  int64_t band = 0;
   for (int index = 0; index < count; ++index) {
     const int64_t next_row = offsets[index];
     require(next_row >= row && next_row <= (index == 0 ? 0 : tensor_.rows),
             "offsets must rise from 0 to at most the ", tensor_.rows, " rows, got ", next_row, " at ", index);
-    slot += ceil_div<int64_t>(next_row - row, kTileSide);
+    band += ceil_div<int64_t>(next_row - row, kTileSide);
     row = next_row;
-    require(offsets[count + index] == slot, "offsets must give split ", index, " slot ", slot, ", got ",
+    require(offsets[count + index] == band, "offsets must give split ", index, " band ", band, ", got ",
             offsets[count + index]);
   }
 }

@@ -39,7 +39,7 @@ class Descriptor {
   bool has_batches() const;
   MatrixStack like_values(const Tensor& buffer, int64_t rows, int64_t cols) const;
   MatrixStack part_after_part(const Tensor& buffer, int64_t rows, int64_t cols) const;
-  MatrixStack in_slots(const Tensor& buffer, int64_t slot_size) const;
+  MatrixStack in_bands(const Tensor& buffer, int64_t band_size) const;
   MatrixStack arrange_codes(const Tensor& codes, bool columnwise) const;
   MatrixStack arrange_scales(const Tensor& scales, bool columnwise, Access access) const;
 

@@ -4,6 +4,7 @@
 // *run* is 16 consecutive elements of a line, the unit in which both backends encode and decode.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/portability.h"
@@ -54,6 +55,23 @@ struct Format {
   TURNOUT_HOST_DEVICE int code_bytes(int elements) const {
     return element_bits(family) == 4 ? (elements + 1) >> 1 : elements;
   }
+};
+
+struct FormatEntry {
+  const char* name;
+  Family family;
+  bool e5m2;
+  const char* blocks;  // for an error
+};
+
+// In the order of turnout_format.
+inline constexpr std::array kFormats{
+    FormatEntry{"mxfp8", Family::kMxFp8, false, "1x32"},
+    FormatEntry{"mxfp8_e5m2", Family::kMxFp8, true, "1x32"},
+    FormatEntry{"mxfp4", Family::kMxFp4, false, "1x32"},
+    FormatEntry{"nvfp4", Family::kNvFp4, false, "1x16 or 16x16"},
+    FormatEntry{"fp8", Family::kFp8, false, "1x128 or 128x128"},
+    FormatEntry{"fp8_e5m2", Family::kFp8, true, "1x128 or 128x128"},
 };
 
 // Calls `body.operator()<kFamily>()`.

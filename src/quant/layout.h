@@ -1,8 +1,7 @@
 // Where the bytes of a quantized tensor lie: the unchecked form of turnout_quantized that backends take.
 //
 // A tensor is a sequence of parts, each quantized as if alone. A *band* is 128 rows of one part, and a *tile*
-// 128 columns of a band. With splits, band i keeps its scales and transposed codes in slot i of their
-// buffers.
+// 128 columns of a band. With splits, the buffers of scales and of transposed codes are divided by band.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +14,7 @@ namespace turnout::quant {
 // How NVFP4's float32 number per part enters a block's scale.
 enum class GlobalScale : uint8_t { kAmax, kMultiplier, kDivisor };
 
-// One copy of all parts. A stack steps from batch to batch, or from slot to slot.
+// One copy of all parts. A stack steps from batch to batch, or from band to band.
 struct Copy {
   bool present = false;
   GlobalScale global_kind = GlobalScale::kAmax;
@@ -27,7 +26,7 @@ struct Copy {
 struct alignas(16) Part {
   int index = 0;
   int first_row = 0;  // of a split
-  int rows = 0;       // none for a slot that no split takes
+  int rows = 0;       // none for a band that no split takes
   int first_band = 0;
 };
 
@@ -61,8 +60,8 @@ struct PartCopy {
   }
 };
 
-// Enough for any sizes: each split that has rows wastes less than one slot.
-TURNOUT_HOST_DEVICE int slots_for(int rows, int splits) {
+// Enough for any sizes: each split that has rows wastes less than one band.
+TURNOUT_HOST_DEVICE int bands_for(int rows, int splits) {
   return (rows + (kTileSide - 1) * max_of(min_of(splits, rows), 1)) / kTileSide;
 }
 
@@ -90,7 +89,7 @@ struct QuantizedTensor {
   }
   TURNOUT_HOST_DEVICE int tiles_per_band() const { return pieces(cols, kTileSide); }
   TURNOUT_HOST_DEVICE int64_t tiles() const { return int64_t{bands} * tiles_per_band(); }
-  TURNOUT_HOST_DEVICE int32_t* first_slots() const { return offsets + parts + 1; }
+  TURNOUT_HOST_DEVICE int32_t* first_bands() const { return offsets + parts + 1; }
   TURNOUT_HOST_DEVICE int rows_in_splits() const { return clamp(offsets[parts], 0, rows); }
 
   TURNOUT_HOST_DEVICE Part batch_of(int band) const {
@@ -102,7 +101,7 @@ struct QuantizedTensor {
   // Whatever `offsets` holds, the part lies within the buffers.
   TURNOUT_HOST_DEVICE Part part_of(int band) const {
     if (!is_split) return batch_of(band);
-    const Part part = split(first_to_end_after(first_slots(), band));
+    const Part part = split(first_to_end_after(first_bands(), band));
     return band >= part.first_band && band < part.first_band + pieces(part.rows, kTileSide) ? part : Part{};
   }
 
@@ -115,7 +114,7 @@ struct QuantizedTensor {
     if (index == parts) return {};
     const int first_row = clamp(offsets[index], 0, rows);
     const int length = clamp(offsets[index + 1], first_row, rows) - first_row;
-    const int first_band = clamp(first_slots()[index], 0, bands);
+    const int first_band = clamp(first_bands()[index], 0, bands);
     return first_band + pieces(length, kTileSide) <= bands ? Part{index, first_row, length, first_band}
                                                            : Part{};
   }
@@ -180,19 +179,19 @@ struct QuantizedTensor {
 };
 
 // Calls clear(bytes, count) on this band's share of what no tile of a split tensor writes: the scales after a
-// split's own, a slot that no split takes, and the rows after the last split.
+// split's own, a band that no split takes, and the rows after the last split.
 template <typename Clear>
 TURNOUT_HOST_DEVICE void for_each_gap(const QuantizedTensor& tensor, const Part& part, int band,
                                       bool columnwise, Clear&& clear) {
   const Copy& copy = tensor.copy(columnwise);
   if (!copy.present || tensor.is_scratch) return;
   if (!tensor.format.scales_whole_parts()) {
-    const int64_t slot_bytes = copy.scales.stride * tensor.format.scale_bytes();
+    const int64_t band_bytes = copy.scales.stride * tensor.format.scale_bytes();
     const int64_t used = scale_grid(tensor.format, columnwise, part.rows, tensor.cols).size();
-    const int64_t used_end = part.first_band * slot_bytes + used * tensor.format.scale_bytes();
-    const int64_t begin = max_of(band * slot_bytes, used_end);
+    const int64_t used_end = part.first_band * band_bytes + used * tensor.format.scale_bytes();
+    const int64_t begin = max_of(band * band_bytes, used_end);
     clear(static_cast<uint8_t*>(copy.scales.first.data) + begin,
-          max_of<int64_t>((band + 1) * slot_bytes - begin, 0));
+          max_of<int64_t>((band + 1) * band_bytes - begin, 0));
   }
   if (!copy.codes) return;
   if (tensor.format.transposes(columnwise)) {

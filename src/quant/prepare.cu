@@ -1,5 +1,5 @@
 // The small kernels that run before the tiles: one block turns the sizes of splits into offsets, and then a
-// block per slot finds that slot's split and clears what no tile will write.
+// block per band finds that band's split and clears what no tile will write.
 #include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/warp.h"
@@ -38,17 +38,17 @@ __global__ void __launch_bounds__(kThreads)
   ptx::await_previous_kernel();
   const int64_t limit = out.rows;
   int64_t rows_before = 0;
-  int64_t slots_before = 0;
-  if (threadIdx.x == 0) out.offsets[0] = out.first_slots()[0] = 0;
+  int64_t bands_before = 0;
+  if (threadIdx.x == 0) out.offsets[0] = out.first_bands()[0] = 0;
   for (int chunk = 0; chunk < out.parts; chunk += kThreads) {
     const int part = chunk + threadIdx.x;
     const int64_t size = part < out.parts ? clamp<int64_t>(sizes.load_index(part), 0, limit) : 0;
     const int64_t end = running_sum(size, rows_before);
     const auto rows = static_cast<int>(min_of(end, limit) - min_of(end - size, limit));
-    const int64_t end_slot = running_sum(pieces(rows, kTileSide), slots_before);
+    const int64_t end_band = running_sum(pieces(rows, kTileSide), bands_before);
     if (part < out.parts) {
       out.offsets[part + 1] = min_of(end, limit);
-      out.first_slots()[part + 1] = end_slot;
+      out.first_bands()[part + 1] = end_band;
     }
   }
 }

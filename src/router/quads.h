@@ -60,15 +60,16 @@ struct Rows : Matrix {
 
   TURNOUT_HOST_DEVICE Quad<float> load(int64_t row, int col) const {
     if (dtype == DType::kFloat32) return load_as<float>(row, col);
-    return dtype == DType::kBFloat16 ? widen(load_as<BFloat16>(row, col)) : widen(load_as<Float16>(row, col));
+    return dtype == DType::kBFloat16 ? to_floats(load_as<BFloat16>(row, col))
+                                     : to_floats(load_as<Float16>(row, col));
   }
 
   // For the integer types and float64 too.
   TURNOUT_HOST_DEVICE Quad<float> load_counts(int64_t row, int col) const {
-    if (dtype == DType::kInt32) return widen(load_as<int32_t>(row, col));
-    if (dtype == DType::kInt64) return widen(load_as<int64_t>(row, col));
-    if (dtype == DType::kInt16) return widen(load_as<int16_t>(row, col));
-    return dtype == DType::kFloat64 ? widen(load_as<double>(row, col)) : load(row, col);
+    if (dtype == DType::kInt32) return to_floats(load_as<int32_t>(row, col));
+    if (dtype == DType::kInt64) return to_floats(load_as<int64_t>(row, col));
+    if (dtype == DType::kInt16) return to_floats(load_as<int16_t>(row, col));
+    return dtype == DType::kFloat64 ? to_floats(load_as<double>(row, col)) : load(row, col);
   }
 
   // The rows are contiguous.
@@ -79,7 +80,7 @@ struct Rows : Matrix {
   }
 
   template <typename T>
-  TURNOUT_HOST_DEVICE static Quad<float> widen(const Quad<T>& quad) {
+  TURNOUT_HOST_DEVICE static Quad<float> to_floats(const Quad<T>& quad) {
     Quad<float> result{};
     for (int i = 0; i < kQuad; ++i) {
       if constexpr (std::is_arithmetic_v<T>) {

@@ -29,7 +29,7 @@ struct TopTwo {
   float second = kMinusInfinity;
 
   __device__ __forceinline__ void add(float key) {
-    second = fmaxf(second, ptx::min_nan(first, key));
+    second = fmaxf(second, at_most(first, key));
     first = fmaxf(first, key);
   }
 };

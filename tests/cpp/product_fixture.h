@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "core/settings.h"
-#include "gemm/scaled.h"
+#include "gemm/select.h"
 
 #if TURNOUT_WITH_CUDA
 #include <cuda_runtime_api.h>
@@ -22,7 +22,7 @@
 
 namespace turnout::gemm {
 
-enum class Backend : uint8_t { kCpu, kHopper, kPortable };
+enum class Target : uint8_t { kCpu, kHopper, kPortable };
 
 // Hopper takes kNarrow and kWide in tiles of those names. kOdd has no width or stride that it takes.
 enum class Shape : uint8_t { kNarrow, kOdd, kWide };
@@ -39,15 +39,15 @@ inline constexpr int kGroups = 5;
 // Group 1 is empty, and the last rows belong to no group.
 class ProductTest : public testing::Test {
  protected:
-  ProductTest(Backend backend, Shape shape)
+  ProductTest(Target backend, Shape shape)
       : backend(backend),
         shape(shape),
         sizes(shape == Shape::kWide ? std::vector{140, 0, 270, 1, 70} : std::vector{5, 0, 150, 1, 70}) {}
 
   void SetUp() override {
-    queue.on_gpu = backend != Backend::kCpu;
+    queue.on_gpu = backend != Target::kCpu;
     if (queue.on_gpu && !has_gpu()) GTEST_SKIP() << "no GPU";
-    settings().force_portable = backend == Backend::kPortable;
+    settings().force_portable = backend == Target::kPortable;
     // A small product fills so few SMs, and each of them gets several tiles.
     settings().sm_limit = shape == Shape::kWide ? 4 : 0;
     groups = table_of(sizes);
@@ -124,9 +124,8 @@ class ProductTest : public testing::Test {
 #endif
   }
 
-  template <typename Product>
-  void compute(const Product& product) const {
-    run(queue, product);
+  void compute(const Problem& product) const {
+    run(Stage::without_scratch(queue), product);
     synchronize();
   }
 
@@ -134,7 +133,7 @@ class ProductTest : public testing::Test {
     return std::memcmp(a.data, b.data, rows * a.cols * size_of(a.dtype)) == 0;
   }
 
-  const Backend backend;
+  const Target backend;
   const Shape shape;
   const std::vector<int32_t> sizes;
   const int32_t covered_rows = std::reduce(sizes.begin(), sizes.end());

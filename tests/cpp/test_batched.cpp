@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "core/narrow_floats.h"
-#include "gemm/batched/column_major.h"
 #include "gemm/batched/elementwise.h"
 #include "gemm/batched/pieces.h"
+#include "gemm/cublaslt/batched.h"
 #include "host_tensor.h"
 
 namespace turnout::gemm::batched {

@@ -8,7 +8,7 @@
 
 #include "gemm/cpu/blocks.h"
 #include "gemm/groups.h"
-#include "gemm/portable/schedule.h"
+#include "gemm/sm80/schedule.h"
 
 namespace turnout::gemm {
 namespace {
@@ -17,11 +17,11 @@ using Triple = std::array<int32_t, 3>;
 
 // The summary as {begin, end, occupied}, then each span as {group, begin, rows}.
 std::vector<Triple> table_of(std::vector<int64_t> sizes, int64_t offset, int32_t count, int32_t rows) {
-  GroupSummary summary{.ticket = 7};
+  GroupSummary summary{.tile_counter = 7};
   std::vector<GroupSpan> spans(count);
   fill_group_table({}, Matrix::packed(sizes.data(), DType::kInt64, std::ssize(sizes), 1), {offset},
                    {&summary, spans.data(), count, rows});
-  EXPECT_EQ(summary.ticket, 0);
+  EXPECT_EQ(summary.tile_counter, 0);
   std::vector<Triple> result{{summary.begin, summary.end, summary.occupied}};
   for (const GroupSpan& span : spans) result.push_back({span.group, span.begin, span.rows});
   return result;
@@ -46,10 +46,10 @@ TEST(PortableSchedule, TeamsTakeEachTileOnce) {
   const auto tiles_of = [](GroupSpan span) { return span.rows * kCols; };
   std::set<std::pair<int, int>> seen;
   for (int team = 0; team < kTeams; ++team) {
-    portable::WorkCursor cursor(spans.data(), 4);
+    sm80::WorkCursor cursor(spans.data(), 4);
     for (int item = team; cursor.seek(item, tiles_of); item += kTeams) {
       const GroupSpan span = cursor.span();
-      const auto [row, col] = portable::tile_at(cursor.place(item, tiles_of(span)), span.rows, kCols);
+      const auto [row, col] = sm80::tile_at(cursor.place(item, tiles_of(span)), span.rows, kCols);
       ASSERT_TRUE(row >= 0 && row < span.rows && col >= 0 && col < kCols);
       ASSERT_TRUE(seen.emplace(span.begin + row, col).second);
     }

@@ -22,24 +22,26 @@ double activated(const Activation& activation, double gate, double up) {
   gate = std::min(gate, limit);
   double value = std::pow(std::max(gate, 0.0), activation.curve == Curve::kRelu ? 1 : 2);
   if (activation.curve == Curve::kSwish) value = gate / (1 + std::exp(-activation.alpha * gate));
+  if (activation.curve == Curve::kGeluTanh)
+    value = gate * (1 + std::tanh(std::sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate))) / 2;
   if (activation.curve == Curve::kGelu) value = gate * std::erfc(-gate / std::sqrt(2.0)) / 2;
   return activation.gated ? value * (std::clamp(up, -limit, limit) + activation.up_shift) : value;
 }
 
-const std::vector<Activation> kActivations{
-    {},
-    {.interleaved = true, .alpha = 1.702F, .limit = 1.3F, .up_shift = 1},
-    {.curve = Curve::kGelu},
-    {.curve = Curve::kRelu, .gated = false},
-    {.curve = Curve::kReluSquared, .gated = false}};
+const std::vector<Activation> kTried{{},
+                                     {.interleaved = true, .alpha = 1.702F, .limit = 1.3F, .up_shift = 1},
+                                     {.curve = Curve::kGelu},
+                                     {.curve = Curve::kRelu, .gated = false},
+                                     {.curve = Curve::kReluSquared, .gated = false},
+                                     {.curve = Curve::kGeluTanh}};
 
 // The backend, the type, whether weights are stored transposed, and the shape.
-using Case = std::tuple<Backend, DType, bool, Shape>;
+using Case = std::tuple<Target, DType, bool, Shape>;
 
 enum class Variant : uint8_t {
   kPlain,
   kFactors,
-  kOwnPass,  // the product only stores, and run_epilogue follows
+  kOwnPass,  // the product only stores, and a kEpilogue follows
 };
 
 class Products : public ProductTest, public testing::WithParamInterface<Case> {
@@ -61,27 +63,32 @@ class Products : public ProductTest, public testing::WithParamInterface<Case> {
   }
 
   // The empty group's are NaN.
-  Matrix random_factors(int64_t runs) {
+  Scales random_factors(int64_t runs, int64_t width) {
     const Matrix factors = random_scales(kGroups, runs);
     std::fill_n(factors.at<float>(1), runs, NAN);
-    return factors;
+    return {{{factors.data, runs, 1, 1, 0}, kGroups, runs}, static_cast<int32_t>(width / runs), kUnbounded};
   }
 
-  double factor(const RowProduct& product, int64_t row, int64_t col, int64_t width) const {
-    return product.factors ? product.factors.load_float(group_of(row), col * product.factors.cols / width)
-                           : 1;
+  double factor(const Problem& product, int64_t row, int64_t col, int64_t width) const {
+    if (!product.b.scales) return 1;
+    const Matrix factors = product.b.scales.values[group_of(row)];
+    return factors.load_float(col * factors.rows / width);
   }
 
-  // The product into `sums`, and then its epilogue with no operands.
-  void compute_in_two_passes(RowProduct product, const Matrix& sums) {
-    RowProduct stored = product;
-    stored.epilogue = Epilogue::kStore;
-    stored.out = sums;
-    compute(stored);
-    product.x = {};
-    product.w = {};
-    run_epilogue(queue, product, sums);
-    synchronize();
+  // The product into `stored`, and then its epilogue with no operands.
+  void compute_in_two_passes(const Problem& product, const Matrix& stored) {
+    Problem storing = product;
+    storing.epilogue = {.bias = product.epilogue.bias};
+    storing.out = Operand::rows(stored);
+    compute(storing);
+    Problem pass{.kind = Kind::kEpilogue,
+                 .groups = groups,
+                 .slots = slots,
+                 .a = storing.out,
+                 .out = product.out,
+                 .epilogue = product.epilogue};
+    pass.epilogue.bias = {};
+    compute(pass);
   }
 
   void expect_other_rows_unwritten(const Matrix& matrix) {
@@ -106,7 +113,7 @@ class Products : public ProductTest, public testing::WithParamInterface<Case> {
   void check_store(int64_t runs);
   void check_activation(const Activation& activation, Variant variant, bool separate_up = false);
   void check_gradient(const Activation& activation, Variant variant);
-  void check_group_product(const Matrix& factors, bool gather, DType result);
+  void check_wgrad(const Scales& factors, bool gather, DType result);
 
   const DType dtype = std::get<1>(GetParam());
   const int64_t tokens = ceil_div(all_rows, kChoices);
@@ -116,27 +123,45 @@ class Products : public ProductTest, public testing::WithParamInterface<Case> {
 };
 
 void Products::check_store(int64_t runs) {
-  const RowProduct product{.groups = groups,
-                           .x = random(tokens, 2 * in, dtype),
-                           .gather = true,
-                           .slots = slots,
-                           .w = weights(in, n, dtype),
-                           .second_w = weights(in, n, dtype),
-                           .factors = runs > 0 ? random_factors(runs) : Matrix{},
-                           .bias = random(kGroups, n, DType::kFloat16),
-                           .out = blank(all_rows, n, dtype)};
+  const Problem product{.kind = Kind::kDgrad,
+                        .groups = groups,
+                        .slots = slots,
+                        .a = Operand::rows(random(tokens, 2 * in, dtype), true),
+                        .b = {weights(in, n, dtype), runs > 0 ? random_factors(runs, n) : Scales{}},
+                        .second = {.b = {weights(in, n, dtype)}},
+                        .out = Operand::rows(blank(all_rows, n, dtype)),
+                        .epilogue = {.bias = random(kGroups, n, DType::kFloat16)}};
   compute(product);
-  expect_close("out", product.out, covered_rows, dtype, [&](int64_t row, int64_t col) {
+  expect_close("out", product.out.data.first, covered_rows, dtype, [&](int64_t row, int64_t col) {
     const int group = group_of(row);
     return factor(product, row, col, n) *
-               (dot(product.x, slots.token(row), product.w[group], col) +
-                dot(product.x.columns(in, in), slots.token(row), product.second_w[group], col)) +
-           product.bias.load_float(group, col);
+               (dot(product.a.matrix(), slots.token(row), product.b.data[group], col) +
+                dot(product.a.matrix().columns(in, in), slots.token(row), product.second.b.data[group],
+                    col)) +
+           product.epilogue.bias.load_float(group, col);
   });
-  expect_other_rows_unwritten(product.out);
+  expect_other_rows_unwritten(product.out.data.first);
 }
 
 TEST_P(Products, StoreGathersAndContinuesWithASecondWeight) { check_store(0); }
+
+TEST_P(Products, SecondSegmentWithItsOwnRowsEntersBeforeTheActivation) {
+  constexpr int64_t kRank = 5;
+  const Matrix h = blank(all_rows, 2 * n, dtype);
+  const Problem product{
+      .groups = groups,
+      .slots = slots,
+      .a = Operand::rows(random(tokens, in, dtype), true),
+      .b = {weights(in, 2 * n, dtype)},
+      .second = {Operand::rows(random(all_rows, kRank, dtype)), {weights(kRank, 2 * n, dtype)}},
+      .out = Operand::rows(blank(all_rows, n, dtype)),
+      .epilogue = {.finish = Finish::kActivate, .preactivation = h}};
+  compute(product);
+  expect_close("preactivation", h, covered_rows, dtype, [&](int64_t row, int64_t col) {
+    return dot(product.a.matrix(), slots.token(row), product.b.data[group_of(row)], col) +
+           dot(product.second.a.matrix(), row, product.second.b.data[group_of(row)], col);
+  });
+}
 
 TEST_P(Products, StoreWithFactors) {
   for (const int64_t runs : {int64_t{1}, int64_t{n % 2 == 0 ? 2 : 7}, n}) check_store(runs);
@@ -144,93 +169,95 @@ TEST_P(Products, StoreWithFactors) {
 
 void Products::check_activation(const Activation& activation, Variant variant, bool separate_up) {
   const int64_t width = activation.gated ? 2 * n : n;
-  RowProduct product{.groups = groups,
-                     .x = random(tokens, in, dtype),
-                     .gather = true,
-                     .slots = slots,
-                     .w = weights(in, separate_up ? n : width, dtype),
-                     .second_w = separate_up ? weights(in, n, dtype) : MatrixStack{},
-                     .factors = variant == Variant::kFactors ? random_factors(width / n) : Matrix{},
-                     .bias = random(kGroups, width, dtype),
-                     .out = blank(all_rows, n, dtype),
-                     .epilogue = Epilogue::kActivate,
-                     .activation = activation,
-                     .preactivation = blank(all_rows, width, dtype)};
-  const Matrix h = product.preactivation;
+  Problem product{.groups = groups,
+                  .slots = slots,
+                  .a = Operand::rows(random(tokens, in, dtype), true),
+                  .b = {weights(in, separate_up ? n : width, dtype),
+                        variant == Variant::kFactors ? random_factors(width / n, width) : Scales{}},
+                  .second = {.b = {separate_up ? weights(in, n, dtype) : MatrixStack{}}},
+                  .out = Operand::rows(blank(all_rows, n, dtype)),
+                  .epilogue = {.finish = Finish::kActivate,
+                               .bias = random(kGroups, width, dtype),
+                               .activation = activation,
+                               .preactivation = blank(all_rows, width, dtype)}};
+  const Matrix h = product.epilogue.preactivation;
   variant == Variant::kOwnPass ? compute_in_two_passes(product, h) : compute(product);
   expect_close("preactivation", h, covered_rows, dtype, [&](int64_t row, int64_t col) {
     const bool second = separate_up && col >= n;
-    const Matrix w = (second ? product.second_w : product.w)[group_of(row)];
-    return factor(product, row, col, width) * dot(product.x, slots.token(row), w, second ? col - n : col) +
-           product.bias.load_float(group_of(row), col);
+    const Matrix w = (second ? product.second.b.data : product.b.data)[group_of(row)];
+    return factor(product, row, col, width) *
+               dot(product.a.matrix(), slots.token(row), w, second ? col - n : col) +
+           product.epilogue.bias.load_float(group_of(row), col);
   });
-  expect_close("out", product.out, covered_rows, dtype, [&](int64_t row, int64_t col) {
+  expect_close("out", product.out.data.first, covered_rows, dtype, [&](int64_t row, int64_t col) {
     return activated(activation, h.load_float(row, activation.gate_column(col)),
                      activation.gated ? h.load_float(row, activation.up_column(col, n)) : 0);
   });
-  expect_other_rows_unwritten(product.out);
+  expect_other_rows_unwritten(product.out.data.first);
 
-  const Matrix kept = std::exchange(product.out, blank(all_rows, n, dtype));
+  const Matrix kept = std::exchange(product.out.data.first, blank(all_rows, n, dtype));
   if (variant == Variant::kOwnPass) {
-    product.preactivation = blank(all_rows, width, dtype);
+    product.epilogue.preactivation = blank(all_rows, width, dtype);
     compute_in_two_passes(product, blank(all_rows, width, dtype));
-    EXPECT_TRUE(same_bits(h, product.preactivation, all_rows));
+    EXPECT_TRUE(same_bits(h, product.epilogue.preactivation, all_rows));
   } else {
-    product.preactivation = {};
+    product.epilogue.preactivation = {};
     compute(product);
   }
-  EXPECT_TRUE(same_bits(kept, product.out, all_rows));
+  EXPECT_TRUE(same_bits(kept, product.out.data.first, all_rows));
 }
 
 TEST_P(Products, Activate) {
-  for (const Activation& activation : kActivations) check_activation(activation, Variant::kPlain);
+  for (const Activation& activation : kTried) check_activation(activation, Variant::kPlain);
   check_activation({}, Variant::kPlain, true);
 }
 
 TEST_P(Products, ActivateWithFactors) {
-  for (const int index : {0, 1, 3}) check_activation(kActivations[index], Variant::kFactors);
+  for (const int index : {0, 1, 3}) check_activation(kTried[index], Variant::kFactors);
   check_activation({}, Variant::kFactors, true);
 }
 
 TEST_P(Products, ActivateInItsOwnPass) {
-  for (const int index : {0, 1, 3}) check_activation(kActivations[index], Variant::kOwnPass);
+  for (const int index : {0, 1, 3}) check_activation(kTried[index], Variant::kOwnPass);
 }
 
 void Products::check_gradient(const Activation& activation, Variant variant) {
   const int64_t width = activation.gated ? 2 * n : n;
   const Matrix dots = blank(all_rows, ceil_div<int64_t>(n, kDotColumns), DType::kFloat32);
-  const RowProduct product{.groups = groups,
-                           .x = random(tokens, in, dtype),
-                           .gather = true,
-                           .slots = slots,
-                           .w = weights(in, n, dtype),
-                           .factors = variant == Variant::kFactors ? random_factors(1) : Matrix{},
-                           .out = blank(all_rows, n, dtype),
-                           .epilogue = Epilogue::kActivateGrad,
-                           .activation = activation,
-                           .preactivation = random(all_rows, width, dtype),
-                           .grad_preactivation = blank(all_rows, width, dtype),
-                           .dots = dots.at<float>(0)};
+  const Problem product{
+      .kind = Kind::kDgrad,
+      .groups = groups,
+      .slots = slots,
+      .a = Operand::rows(random(tokens, in, dtype), true),
+      .b = {weights(in, n, dtype), variant == Variant::kFactors ? random_factors(1, n) : Scales{}},
+      .out = Operand::rows(blank(all_rows, n, dtype)),
+      .epilogue = {.finish = Finish::kActivateGrad,
+                   .activation = activation,
+                   .preactivation = random(all_rows, width, dtype),
+                   .grad_preactivation = blank(all_rows, width, dtype),
+                   .dots = dots.at<float>(0)}};
   variant == Variant::kOwnPass ? compute_in_two_passes(product, blank(all_rows, n, dtype)) : compute(product);
-  for (const Matrix& result : {product.out, product.grad_preactivation, dots})
+  for (const Matrix& result : {product.out.data.first, product.epilogue.grad_preactivation, dots})
     expect_other_rows_unwritten(result);
   const auto grad = [&](int64_t row, int64_t col) {
-    return factor(product, row, col, n) * dot(product.x, slots.token(row), product.w[group_of(row)], col);
+    return factor(product, row, col, n) *
+           dot(product.a.matrix(), slots.token(row), product.b.data[group_of(row)], col);
   };
   const auto value = [&](int64_t row, int64_t col, double gate_step = 0, double up_step = 0) {
-    const Matrix& h = product.preactivation;
+    const Matrix& h = product.epilogue.preactivation;
     return activated(activation, h.load_float(row, activation.gate_column(col)) + gate_step,
                      activation.gated ? h.load_float(row, activation.up_column(col, n)) + up_step : 0);
   };
-  expect_close("out", product.out, covered_rows, dtype,
+  expect_close("out", product.out.data.first, covered_rows, dtype,
                [&](int64_t row, int64_t col) { return slots.weight(row) * value(row, col); });
-  expect_close("gradient", product.grad_preactivation, covered_rows, dtype, [&](int64_t row, int64_t pair) {
-    constexpr double kStep = 1e-8;
-    const int64_t col = activation.interleaved ? pair / 2 : pair % n;
-    const bool is_gate = pair == activation.gate_column(col);
-    const double below = value(row, col, is_gate ? -kStep : 0, is_gate ? 0 : -kStep);
-    return slots.weight(row) * grad(row, col) * (value(row, col) - below) / kStep;
-  });
+  expect_close("gradient", product.epilogue.grad_preactivation, covered_rows, dtype,
+               [&](int64_t row, int64_t pair) {
+                 constexpr double kStep = 1e-8;
+                 const int64_t col = activation.interleaved ? pair / 2 : pair % n;
+                 const bool is_gate = pair == activation.gate_column(col);
+                 const double below = value(row, col, is_gate ? -kStep : 0, is_gate ? 0 : -kStep);
+                 return slots.weight(row) * grad(row, col) * (value(row, col) - below) / kStep;
+               });
   const auto run_of_terms = [&](int64_t row, int64_t run) {
     double sum = 0;
     for (int64_t col = run * kDotColumns; col < std::min(n, (run + 1) * kDotColumns); ++col) {
@@ -242,90 +269,90 @@ void Products::check_gradient(const Activation& activation, Variant variant) {
 }
 
 TEST_P(Products, ActivateGrad) {
-  for (const Activation& activation : kActivations) check_gradient(activation, Variant::kPlain);
+  for (const Activation& activation : kTried) check_gradient(activation, Variant::kPlain);
 }
 
 TEST_P(Products, ActivateGradWithFactors) { check_gradient({}, Variant::kFactors); }
 
 TEST_P(Products, ActivateGradInItsOwnPass) {
-  for (const int index : {0, 1, 3}) check_gradient(kActivations[index], Variant::kOwnPass);
+  for (const int index : {0, 1, 3}) check_gradient(kTried[index], Variant::kOwnPass);
 }
 
 TEST_P(Products, OwnPassLeavesGapsBetweenGroups) {
-  RowProduct product{.groups = groups, .out = blank(all_rows, n, dtype), .epilogue = Epilogue::kActivate};
-  const Matrix sums = random(all_rows, 2 * n, dtype);
-  run_epilogue(queue, product, sums);
-  synchronize();
-  const Matrix want = std::exchange(product.out, blank(all_rows, n, dtype));
+  Problem product{.kind = Kind::kEpilogue,
+                  .groups = groups,
+                  .a = Operand::rows(random(all_rows, 2 * n, dtype)),
+                  .out = Operand::rows(blank(all_rows, n, dtype)),
+                  .epilogue = {.finish = Finish::kActivate}};
+  compute(product);
+  const Matrix want = std::exchange(product.out.data.first, blank(all_rows, n, dtype));
   GroupSpan& largest = groups.spans[0];
   largest.rows -= 9;
   std::memset(want.advanced((largest.begin + largest.rows) * n).data, 0xFF, 9 * n * size_of(dtype));
-  run_epilogue(queue, product, sums);
-  synchronize();
-  EXPECT_TRUE(same_bits(want, product.out, all_rows));
+  compute(product);
+  EXPECT_TRUE(same_bits(want, product.out.data.first, all_rows));
 }
 
 TEST_P(Products, BatchInvariantRowsKeepTheirBits) {
-  RowProduct product{.groups = table_of({200, 30, 0, 0, 0}),
-                     .x = random(all_rows, 8 * in, dtype),
-                     .w = weights(8 * in, 2 * n, dtype),
-                     .out = blank(all_rows, n, dtype),
-                     .batch_invariant = true,
-                     .epilogue = Epilogue::kActivate};
+  Problem product{.groups = table_of({200, 30, 0, 0, 0}),
+                  .a = Operand::rows(random(all_rows, 8 * in, dtype)),
+                  .b = {weights(8 * in, 2 * n, dtype)},
+                  .out = Operand::rows(blank(all_rows, n, dtype)),
+                  .epilogue = {.finish = Finish::kActivate},
+                  .batch_invariant = true};
   compute(product);
-  const Matrix in_batch = product.out;
+  const Matrix in_batch = product.out.data.first;
   for (const int32_t rows : {1, 7, 40}) {
     product.groups = table_of({rows, 0, 0, 0, 0});
-    product.out = blank(all_rows, n, dtype);
+    product.out.data.first = blank(all_rows, n, dtype);
     compute(product);
-    EXPECT_TRUE(same_bits(in_batch, product.out, rows)) << rows;
+    EXPECT_TRUE(same_bits(in_batch, product.out.data.first, rows)) << rows;
   }
 }
 
-void Products::check_group_product(const Matrix& factors, bool gather, DType result) {
-  GroupProduct product{.groups = groups,
-                       .x = random(gather ? tokens : all_rows, n, dtype),
-                       .gather = gather,
-                       .slots = slots,
-                       .y = random(all_rows, in, dtype),
-                       .factors = factors,
-                       .out = weights(n, in, result)};
+void Products::check_wgrad(const Scales& factors, bool gather, DType result) {
+  Problem product{.kind = Kind::kWgrad,
+                  .groups = groups,
+                  .slots = slots,
+                  .a = Operand::rows(random(gather ? tokens : all_rows, n, dtype), gather),
+                  .b = {{random(all_rows, in, dtype), 1, 0}, factors},
+                  .out = {weights(n, in, result)}};
   for (int times = 1; times <= (result == DType::kFloat32 ? 2 : 1); ++times) {
-    product.accumulate = times == 2;
+    product.epilogue.accumulate = times == 2;
     compute(product);
     for (int group = 0, begin = 0; group < kGroups; begin += sizes[group++]) {
       const auto want = [&](int64_t i, int64_t j) {
         double sum = 0;
         for (int row = begin; row < begin + sizes[group]; ++row) {
-          sum +=
-              double{product.x.load_float(gather ? slots.token(row) : row, i)} * product.y.load_float(row, j);
+          sum += double{product.a.matrix().load_float(gather ? slots.token(row) : row, i)} *
+                 product.b.matrix().load_float(row, j);
         }
-        return times * sum * (factors && sizes[group] > 0 ? factors.load_float(group) : 1);
+        return times * sum * (factors && sizes[group] > 0 ? *factors.at(group, 0, 0) : 1);
       };
-      expect_close("out", product.out[group], n, result, want, std::sqrt(sizes[group]));
+      expect_close("out", product.out.data[group], n, result, want, std::sqrt(sizes[group]));
     }
   }
 }
 
-TEST_P(Products, GroupProductGathersAndAccumulates) { check_group_product({}, true, DType::kFloat32); }
+TEST_P(Products, WgradGathersAndAccumulates) { check_wgrad({}, true, DType::kFloat32); }
 
-TEST_P(Products, GroupProductWithFactors) {
-  check_group_product(random_factors(1), true, DType::kFloat32);
-  check_group_product(random_factors(1), false, dtype);
+TEST_P(Products, WgradWithFactors) {
+  check_wgrad(random_factors(1, in), true, DType::kFloat32);
+  check_wgrad(random_factors(1, in), false, dtype);
 }
 
-TEST_P(Products, GroupSumGathersAndWeights) {
-  const GroupSum sum{.groups = groups,
-                     .y = random(tokens, 3 * n, dtype),
-                     .gather = true,
-                     .slots = slots,
-                     .out = blank(kGroups, 3 * n, DType::kFloat32)};
+TEST_P(Products, BgradGathersAndWeights) {
+  const Problem sum{.kind = Kind::kBgrad,
+                    .groups = groups,
+                    .slots = slots,
+                    .a = Operand::rows(random(tokens, 3 * n, dtype), true),
+                    .out = Operand::rows(blank(kGroups, 3 * n, DType::kFloat32))};
   compute(sum);
-  expect_close("out", sum.out, kGroups, DType::kFloat32, [&](int64_t group, int64_t col) {
+  expect_close("out", sum.out.matrix(), kGroups, DType::kFloat32, [&](int64_t group, int64_t col) {
     double total = 0;
     for (int row = 0; row < covered_rows; ++row) {
       if (group_of(row) == group)
-        total += double{slots.weight(row)} * sum.y.load_float(slots.token(row), col);
+        total += double{slots.weight(row)} * sum.a.matrix().load_float(slots.token(row), col);
     }
     return total;
   });
@@ -336,7 +363,7 @@ std::string name_case(const testing::TestParamInfo<Case>& info) {
   return std::string(name_of(dtype)) + (transposed ? "_transposed" : "") + suffix_of(shape);
 }
 
-auto cases(Backend backend) {
+auto cases(Target backend) {
   std::vector<Case> all;
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const bool transposed : {false, true}) {
@@ -344,14 +371,14 @@ auto cases(Backend backend) {
         all.emplace_back(backend, dtype, transposed, shape);
     }
   }
-  if (backend != Backend::kCpu) all.emplace_back(backend, DType::kBFloat16, true, Shape::kWide);
-  if (backend == Backend::kHopper) all.emplace_back(backend, DType::kBFloat16, false, Shape::kWide);
+  if (backend != Target::kCpu) all.emplace_back(backend, DType::kBFloat16, true, Shape::kWide);
+  if (backend == Target::kHopper) all.emplace_back(backend, DType::kBFloat16, false, Shape::kWide);
   return testing::ValuesIn(all);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, Products, cases(Backend::kCpu), name_case);
-INSTANTIATE_TEST_SUITE_P(Hopper, Products, cases(Backend::kHopper), name_case);
-INSTANTIATE_TEST_SUITE_P(Portable, Products, cases(Backend::kPortable), name_case);
+INSTANTIATE_TEST_SUITE_P(Cpu, Products, cases(Target::kCpu), name_case);
+INSTANTIATE_TEST_SUITE_P(Hopper, Products, cases(Target::kHopper), name_case);
+INSTANTIATE_TEST_SUITE_P(Portable, Products, cases(Target::kPortable), name_case);
 
 }  // namespace
 }  // namespace turnout::gemm

@@ -41,7 +41,7 @@ struct Types {
 };
 
 // [lines, depth] for each group, or once for all of them.
-struct Operand {
+struct Lines {
   MatrixStack values;
   Scales scales;
 
@@ -59,7 +59,7 @@ struct Part {
   int32_t count;
 };
 
-std::vector<double> dequantized(const Operand& operand, int32_t group, Part lines, Part depth) {
+std::vector<double> dequantized(const Lines& operand, int32_t group, Part lines, Part depth) {
   std::vector<double> values;
   for (int32_t line = lines.first; line < lines.first + lines.count; ++line) {
     for (int32_t i = 0; i < depth.count; ++i) values.push_back(operand.at(group, line, depth.first + i));
@@ -73,7 +73,7 @@ struct Sum {
 };
 
 // Appends the products of some lines of `left` with every line of `right`, row after row.
-void multiply(const Operand& left, const Operand& right, int32_t group, Part lines, Part depth,
+void multiply(const Lines& left, const Lines& right, int32_t group, Part lines, Part depth,
               std::vector<Sum>& sums) {
   const auto cols = static_cast<int32_t>(right.values.first.rows);
   const std::vector<double> a = dequantized(left, group, lines, depth);
@@ -107,7 +107,7 @@ constexpr std::array kResults{Result{DType::kFloat32},
                               Result{DType::kBFloat16, false, false},
                               Result{DType::kFloat16, false, false}};
 
-using Case = std::tuple<Backend, Types, Shape>;
+using Case = std::tuple<Target, Types, Shape>;
 
 class ScaledProducts : public ProductTest, public testing::WithParamInterface<Case> {
  protected:
@@ -119,11 +119,11 @@ class ScaledProducts : public ProductTest, public testing::WithParamInterface<Ca
   }
 
   // With `count` 1, every group has the same values and the same block scales.
-  Operand operand(DType dtype, int64_t count, int64_t lines, int64_t depth, Blocks blocks,
-                  bool depth_contiguous = true) {
+  Lines operand(DType dtype, int64_t count, int64_t lines, int64_t depth, Blocks blocks,
+                bool depth_contiguous = true) {
     Matrix memory = random(count * lines, depth, DType::kBFloat16);
     if (dtype != memory.dtype) memory = encoded(memory, dtype);
-    Operand result{stack_of(memory, !depth_contiguous, count)};
+    Lines result{stack_of(memory, !depth_contiguous, count)};
     if (blocks.lines == kPerMatrix.lines) {
       result.scales.values = {{random_scales(kGroups, 1).data, 1, 1, 0, 0}, kGroups, 1};
     } else if (blocks.lines != kUnscaled.lines) {
@@ -136,18 +136,16 @@ class ScaledProducts : public ProductTest, public testing::WithParamInterface<Ca
     return result;
   }
 
-  std::pair<Operand, Operand> row_operands(const Scaling& scaling, int64_t depth) {
+  std::pair<Lines, Lines> row_operands(const Scaling& scaling, int64_t depth) {
     return {operand(types.left, 1, all_rows, depth, scaling.left),
             operand(types.right, kGroups, n, depth, scaling.right, types.depth_contiguous)};
   }
 
-  ScaledRowProduct row_product(const Operand& x, const Operand& w, DType result) {
+  Problem row_product(const Lines& x, const Lines& w, DType result) {
     return {.groups = groups,
-            .x = x.values.first,
-            .x_scales = x.scales,
-            .w = w.values.transposed(),
-            .w_scales = w.scales,
-            .out = blank(all_rows, n, result)};
+            .a = {x.values, x.scales},
+            .b = {w.values.transposed(), w.scales},
+            .out = Operand::rows(blank(all_rows, n, result))};
   }
 
   Matrix filled(int64_t rows, int64_t cols, const Result& result) {
@@ -163,7 +161,7 @@ class ScaledProducts : public ProductTest, public testing::WithParamInterface<Ca
   // The first `rows` of `got` are `sums` plus `added`, rounded once.
   void expect_sums(const Matrix& got, int64_t rows, const Sum* sums, const Reference& added) {
     // Hopper's FP8 tensor cores keep about 13 bits of a running sum.
-    const bool coarse = backend == Backend::kHopper && shape != Shape::kOdd && size_of(types.left) == 1;
+    const bool coarse = backend == Target::kHopper && shape != Shape::kOdd && size_of(types.left) == 1;
     const double summing = coarse ? 0x1p-8 : 1e-5;
     double rounding = 0x1p-22;
     if (got.dtype != DType::kFloat32) rounding = got.dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
@@ -219,20 +217,20 @@ void ScaledProducts::check_rows(const Scaling& scaling, int64_t depth) {
   }
   for (const Result& result : kResults) {
     SCOPED_TRACE(describe(scaling, result));
-    ScaledRowProduct product = row_product(x, w, result.dtype);
-    product.out = filled(all_rows, n, result);
-    product.accumulate = result.accumulate;
-    product.zero_fill = !result.plain && !result.accumulate;
-    if (!result.plain) product.bias = random(kGroups, n, result.dtype);
-    const Matrix before = copy_of(product.out, all_rows * n);
+    Problem product = row_product(x, w, result.dtype);
+    product.out.data.first = filled(all_rows, n, result);
+    product.epilogue.accumulate = result.accumulate;
+    product.epilogue.zero_fill = !result.plain && !result.accumulate;
+    if (!result.plain) product.epilogue.bias = random(kGroups, n, result.dtype);
+    const Matrix before = copy_of(product.out.data.first, all_rows * n);
     compute(product);
-    expect_sums(product.out, covered_rows, sums.data(), [&](int64_t row, int64_t col) {
+    expect_sums(product.out.data.first, covered_rows, sums.data(), [&](int64_t row, int64_t col) {
       return (result.accumulate ? double{before.load_float(row, col)} : 0) +
-             (product.bias ? product.bias.load_float(group_of(row), col) : 0);
+             (product.epilogue.bias ? product.epilogue.bias.load_float(group_of(row), col) : 0);
     });
-    if (product.zero_fill) std::memset(before.data, 0, all_rows * n * size_of(result.dtype));
-    EXPECT_TRUE(same_bits(before.advanced(covered_rows * n), product.out.advanced(covered_rows * n),
-                          all_rows - covered_rows));
+    if (product.epilogue.zero_fill) std::memset(before.data, 0, all_rows * n * size_of(result.dtype));
+    EXPECT_TRUE(same_bits(before.advanced(covered_rows * n),
+                          product.out.data.first.advanced(covered_rows * n), all_rows - covered_rows));
   }
 }
 
@@ -246,17 +244,19 @@ TEST_P(ScaledProducts, RowsOfNoShortAndLongSums) {
 
 TEST_P(ScaledProducts, RowsKeepTheirBitsInAnyGroup) {
   const auto [x, w] = row_operands(kScalings[1], in);
-  ScaledRowProduct product = row_product(x, w, DType::kFloat32);
+  Problem product = row_product(x, w, DType::kFloat32);
   product.groups = table_of({200, 30, 0, 0, 0});
   compute(product);
-  const Matrix in_batch = product.out;
-  product.zero_fill = true;
+  const Matrix in_batch = product.out.data.first;
+  product.epilogue.zero_fill = true;
   for (const auto& [first, rows] : {std::pair(0, 1), std::pair(3, 7), std::pair(131, 40)}) {
     product.groups = table_of({first, rows, 0, 0, 0, 0});
-    product.out = blank(all_rows, n, DType::kFloat32);
+    product.out.data.first = blank(all_rows, n, DType::kFloat32);
     compute(product);
-    EXPECT_TRUE(same_bits(in_batch.advanced(first * n), product.out.advanced(first * n), rows)) << rows;
-    EXPECT_EQ(std::count(product.out.at<float>(0), product.out.at<float>(first), 0.0F), first * n);
+    EXPECT_TRUE(same_bits(in_batch.advanced(first * n), product.out.data.first.advanced(first * n), rows))
+        << rows;
+    EXPECT_EQ(std::count(product.out.data.first.at<float>(0), product.out.data.first.at<float>(first), 0.0F),
+              first * n);
   }
 }
 
@@ -268,8 +268,8 @@ void ScaledProducts::check_groups(const Scaling& scaling) {
     first_blocks[group] = std::exchange(blocks, blocks + ceil_div(sizes[group], kScaleBlock) + 1);
   }
   const int32_t depth = blocks * kScaleBlock;
-  const Operand x = operand(types.left, 1, in, depth, scaling.left);
-  const Operand y = operand(types.right, 1, n, depth, scaling.right);
+  const Lines x = operand(types.left, 1, in, depth, scaling.left);
+  const Lines y = operand(types.right, 1, n, depth, scaling.right);
   std::vector<Sum> sums;
   for (int32_t group = 0; group < kGroups; ++group) {
     const int32_t begin = first_blocks[group] * kScaleBlock;
@@ -286,8 +286,13 @@ void ScaledProducts::check_groups(const Scaling& scaling) {
     SCOPED_TRACE(describe(scaling, result));
     const MatrixStack out = stack_of(filled(kGroups * in, n, result), !result.plain);
     const MatrixStack before{copy_of(out.first, kGroups * in * n), kGroups, out.stride};
-    compute(ScaledGroupProduct{groups, first_blocks, x.values.first, x.scales, y.values.first, y.scales, out,
-                               result.accumulate});
+    compute({.kind = Kind::kWgrad,
+             .groups = groups,
+             .a = {x.values.transposed(), x.scales},
+             .b = {y.values.transposed(), y.scales},
+             .out = {out},
+             .epilogue = {.accumulate = result.accumulate},
+             .first_blocks = first_blocks});
     for (int32_t group = 0; group < kGroups; ++group) {
       SCOPED_TRACE(group);
       const Matrix old = before[group];
@@ -297,9 +302,9 @@ void ScaledProducts::check_groups(const Scaling& scaling) {
   }
 }
 
-class ScaledGroupProducts : public ScaledProducts {};
+class ScaledWgrads : public ScaledProducts {};
 
-TEST_P(ScaledGroupProducts, Groups) {
+TEST_P(ScaledWgrads, Groups) {
   for (const Scaling& scaling : kScalings) check_groups(scaling);
 }
 
@@ -310,20 +315,20 @@ std::string name_case(const testing::TestParamInfo<Case>& info) {
 }
 
 // Hopper has a kernel for each pair of types and each tile; the others tell few of them apart.
-auto cases(Backend backend, bool sums_rows) {
+auto cases(Target backend, bool wgrad) {
   std::vector<Case> all{{backend, {kE4M3, kE5M2}, Shape::kOdd}, {backend, {kE5M2, kE4M3}, Shape::kNarrow}};
   const Types halves{DType::kBFloat16, DType::kBFloat16};
   const Types halves_by_depth{DType::kBFloat16, DType::kBFloat16, false};
   const auto add = [&](Types types, Shape shape) {
-    if (!sums_rows || (types.left != halves.left && types.depth_contiguous))
+    if (!wgrad || (types.left != halves.left && types.depth_contiguous))
       all.emplace_back(backend, types, shape);
   };
   add({kE4M3, kE4M3, false}, Shape::kOdd);
   add(halves, Shape::kOdd);
-  add(halves_by_depth, backend == Backend::kCpu ? Shape::kOdd : Shape::kNarrow);
-  if (backend == Backend::kCpu) return testing::ValuesIn(all);
+  add(halves_by_depth, backend == Target::kCpu ? Shape::kOdd : Shape::kNarrow);
+  if (backend == Target::kCpu) return testing::ValuesIn(all);
   for (const Types types : {Types{kE4M3, kE4M3}, halves}) add(types, Shape::kWide);
-  if (backend == Backend::kPortable) return testing::ValuesIn(all);
+  if (backend == Target::kPortable) return testing::ValuesIn(all);
   for (const Types types : {Types{kE4M3, kE4M3}, Types{kE4M3, kE5M2}, Types{kE5M2, kE5M2}, halves}) {
     add(types, Shape::kNarrow);
   }
@@ -333,12 +338,12 @@ auto cases(Backend backend, bool sums_rows) {
   return testing::ValuesIn(all);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, ScaledProducts, cases(Backend::kCpu, false), name_case);
-INSTANTIATE_TEST_SUITE_P(Hopper, ScaledProducts, cases(Backend::kHopper, false), name_case);
-INSTANTIATE_TEST_SUITE_P(Portable, ScaledProducts, cases(Backend::kPortable, false), name_case);
-INSTANTIATE_TEST_SUITE_P(Cpu, ScaledGroupProducts, cases(Backend::kCpu, true), name_case);
-INSTANTIATE_TEST_SUITE_P(Hopper, ScaledGroupProducts, cases(Backend::kHopper, true), name_case);
-INSTANTIATE_TEST_SUITE_P(Portable, ScaledGroupProducts, cases(Backend::kPortable, true), name_case);
+INSTANTIATE_TEST_SUITE_P(Cpu, ScaledProducts, cases(Target::kCpu, false), name_case);
+INSTANTIATE_TEST_SUITE_P(Hopper, ScaledProducts, cases(Target::kHopper, false), name_case);
+INSTANTIATE_TEST_SUITE_P(Portable, ScaledProducts, cases(Target::kPortable, false), name_case);
+INSTANTIATE_TEST_SUITE_P(Cpu, ScaledWgrads, cases(Target::kCpu, true), name_case);
+INSTANTIATE_TEST_SUITE_P(Hopper, ScaledWgrads, cases(Target::kHopper, true), name_case);
+INSTANTIATE_TEST_SUITE_P(Portable, ScaledWgrads, cases(Target::kPortable, true), name_case);
 
 }  // namespace
 }  // namespace turnout::gemm

@@ -1,6 +1,6 @@
 file(GLOB fuzz_sources CONFIGURE_DEPENDS *.cpp "${PROJECT_SOURCE_DIR}/bindings/ops/*.cpp")
 add_executable(turnout_fuzz ${fuzz_sources})
-target_include_directories(turnout_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/bindings")
+target_include_directories(turnout_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/bindings" "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(turnout_fuzz PRIVATE turnout GTest::gtest)
 # Its time goes into the library, and optimizing it would take longer than running it.
 target_compile_options(turnout_fuzz PRIVATE -O0)

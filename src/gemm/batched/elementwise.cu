@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) fill_table(GroupTable table) {
 }  // namespace
 
 void run_on_gpu(void* stream, const Blend& blend) {
-  cuda::launch(blend.sums ? blend_strips<false> : blend_strips<true>,
+  cuda::launch(blend.accumulators ? blend_strips<false> : blend_strips<true>,
                {min_of(blend.strips(), kMaxBlocks), kThreads}, stream, blend, blend.strips());
 }
 

@@ -9,15 +9,15 @@
 
 namespace turnout::gemm::batched {
 
-// out = alpha * s + beta * c, where s is `sums`, or else left right^T, or else 0. It finishes
-// float32 sums, copies, and slowly multiplies what cuBLASLt has no kernel for.
+// out = alpha * s + beta * c, where s is `accumulators`, or else left right^T, or else 0. It finishes
+// float32 accumulators, copies, and slowly multiplies what cuBLASLt has no kernel for.
 struct Blend {
   static constexpr int kLanes = 128;
   static constexpr int kPerLane = 4;
   static constexpr int kStrip = kLanes * kPerLane;
 
   MatrixStack out;
-  MatrixStack sums;
+  MatrixStack accumulators;
   MatrixStack left;
   MatrixStack right;
   MatrixStack c;
@@ -27,7 +27,8 @@ struct Blend {
   TURNOUT_HOST_DEVICE int64_t strips_per_row() const { return ceil_div<int64_t>(out.first.cols, kStrip); }
   int64_t strips() const { return out.count * out.first.rows * strips_per_row(); }
 
-  // A lane takes columns of its strip that are kLanes apart. kMultiplies says that there are no `sums`.
+  // A lane takes columns of its strip that are kLanes apart. kMultiplies says that there are no
+  // `accumulators`.
   template <bool kMultiplies>
   TURNOUT_HOST_DEVICE void run_lane(int64_t strip, int lane) const {
     const int64_t line = strip / strips_per_row();
@@ -39,7 +40,7 @@ struct Blend {
     for (int64_t i = 0; i < kPerLane; ++i) {
       const int64_t col = first + i * kLanes;
       if (col >= out.first.cols) break;
-      values[i] = alpha * (kMultiplies ? dot(batch, row, col) : sums[batch].load_float(row, col));
+      values[i] = alpha * (kMultiplies ? dot(batch, row, col) : accumulators[batch].load_float(row, col));
       if (c) values[i] += beta * c[batch].load_float(row, col);
     }
     TURNOUT_UNROLL

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "gemm/batched/column_major.h"
 #include "gemm/batched/elementwise.h"
-#include "gemm/packed/backend.h"
+#include "gemm/cublaslt/batched.h"
+#include "gemm/select.h"
 #include "quant/jobs.h"
 
 namespace turnout::gemm::batched {
@@ -30,7 +30,7 @@ int64_t blas_workspace_bytes(const Extent& piece) {
   return clamp(elements * kBytesPerElement, int64_t{4} << 20, int64_t{32} << 20);
 }
 
-[[maybe_unused]] void multiply_packed(void* stream, const Product& piece, GroupTable groups) {
+[[maybe_unused]] void multiply_packed(const Queue& queue, const Product& piece, GroupTable groups) {
   const auto all_rows = [](const MatrixStack& stack) {
     Matrix rows = stack.first;
     rows.rows *= stack.count;
@@ -39,8 +39,12 @@ int64_t blas_workspace_bytes(const Extent& piece) {
   const Matrix x = all_rows(piece.left.stored);
   groups.count = static_cast<int32_t>(piece.out.count);
   groups.rows = static_cast<int32_t>(x.rows);
-  fill_equal_groups(stream, groups);
-  packed::run(stream, {.groups = groups, .x = x, .out = all_rows(piece.out)}, {piece.right.quantized()});
+  fill_equal_groups(queue.stream, groups);
+  const quant::QuantizedTensor weights = piece.right.quantized();
+  gemm::run(Stage::without_scratch(queue), {.groups = groups,
+                                            .a = gemm::Operand::rows(x),
+                                            .b = {.quantized = &weights, .transposed = true},
+                                            .out = gemm::Operand::rows(all_rows(piece.out))});
 }
 
 }  // namespace
@@ -52,7 +56,7 @@ Pieces::Pieces(Call& call, const Product& product, const Plan& plan)
     left_.data = call.scratch<BFloat16>(batches * staged_elements(product.left, rows, depth));
   if (plan.stages_right)
     right_.data = call.scratch<BFloat16>(batches * staged_elements(product.right, cols, depth));
-  if (plan.through_sums) sums_ = call.scratch<float>(batches * rows * scratch_pitch(cols));
+  if (plan.through_accumulators) accumulators_ = call.scratch<float>(batches * rows * scratch_pitch(cols));
   if (plan.packed_right) {
     groups_ = GroupTable::carve(call, batches, batches * rows);
   } else if (queue_.on_gpu) {
@@ -77,14 +81,16 @@ void Pieces::run() {
 void Pieces::run_place(const Place& place) {
   const MatrixStack c = window(product_.c, place.batches, place.rows, place.cols);
   const MatrixStack out = window(product_.out, place.batches, place.rows, place.cols);
-  if (!plan_.through_sums)
+  if (!plan_.through_accumulators)
     return multiply({.c = c, .out = out, .alpha = product_.alpha, .beta = product_.beta}, place, 0);
 
-  const MatrixStack sums = in_scratch(sums_, out);
-  multiply({.out = sums}, place, 0);
+  const MatrixStack accumulators = in_scratch(accumulators_, out);
+  multiply({.out = accumulators}, place, 0);
   for (int64_t depth = plan_.piece.depth; depth < product_.depth(); depth += plan_.piece.depth)
-    multiply({.c = sums, .out = sums, .beta = 1}, place, depth);
-  batched::run(queue_, {.out = out, .sums = sums, .c = c, .alpha = product_.alpha, .beta = product_.beta});
+    multiply({.c = accumulators, .out = accumulators, .beta = 1}, place, depth);
+  batched::run(
+      queue_,
+      {.out = out, .accumulators = accumulators, .c = c, .alpha = product_.alpha, .beta = product_.beta});
 }
 
 // Gives `piece` its operands.
@@ -109,14 +115,14 @@ Operand Pieces::staged(const Operand& operand, Staging& stage, const std::array<
                quant::DequantizeJob{
                    .from = operand.quantized(), .columnwise = operand.columnwise, .out = wide.stored});
   } else {
-    batched::run(queue_, {.out = wide.stored, .sums = operand.stored});
+    batched::run(queue_, {.out = wide.stored, .accumulators = operand.stored});
   }
   return wide;
 }
 
 void Pieces::multiply_on_gpu([[maybe_unused]] const Product& piece) const {
   if constexpr (kWithCuda) {
-    if (plan_.packed_right) return multiply_packed(queue_.stream, piece, groups_);
+    if (plan_.packed_right) return multiply_packed(queue_, piece, groups_);
     if (cuda::blas_multiply(queue_.stream, column_major(piece), blas_workspace_, blas_workspace_bytes_))
       return;
     if (piece.left.is_quantized()) {

@@ -39,7 +39,7 @@ class Pieces {
   Plan plan_;
   Staging left_;
   Staging right_;
-  float* sums_ = nullptr;
+  float* accumulators_ = nullptr;
   GroupTable groups_;
   void* blas_workspace_ = nullptr;
   int64_t blas_workspace_bytes_ = 0;

@@ -2,18 +2,16 @@
 
 #include <algorithm>
 
-#include "gemm/batched/column_major.h"
-#include "gemm/packed/backend.h"
+#include "gemm/cublaslt/batched.h"
+#include "gemm/select.h"
 
 namespace turnout::gemm::batched {
 namespace {
 
 bool has_few_rows(const Product& product) {
-  constexpr int kFewRows = 128;
-  static_assert(kFewRows <= packed::kFewRows);
   const Operand& right = product.right;
   return right.is_quantized() && !right.transposed && right.blocks_along_depth() &&
-         !product.left.transposed && product.out.first.rows <= kFewRows && !product.native_mxfp8;
+         !product.left.transposed && product.out.first.rows <= kMostPackedBatchRows && !product.native_mxfp8;
 }
 
 double bytes_per_batch(const Product& product, const Plan& plan) {
@@ -21,7 +19,7 @@ double bytes_per_batch(const Product& product, const Plan& plan) {
   double bytes = 0;
   if (plan.stages_left) bytes += 2 * static_cast<double>(staged_elements(product.left, rows, depth));
   if (plan.stages_right) bytes += 2 * static_cast<double>(staged_elements(product.right, cols, depth));
-  if (plan.through_sums) bytes += 4 * static_cast<double>(rows * scratch_pitch(cols));
+  if (plan.through_accumulators) bytes += 4 * static_cast<double>(rows * scratch_pitch(cols));
   return bytes;
 }
 
@@ -36,7 +34,7 @@ Plan halve(const Product& product, const Plan& plan) {
     Plan halved = plan;
     const int64_t length = plan.piece.*axis;
     halved.piece.*axis = std::min(length, round_up<int64_t>(ceil_div<int64_t>(length, 2), quant::kTileSide));
-    halved.through_sums = plan.through_sums || halved.piece.depth < product.depth();
+    halved.through_accumulators = plan.through_accumulators || halved.piece.depth < product.depth();
     if (bytes_per_batch(product, halved) < bytes_per_batch(product, best)) best = halved;
   };
   if (can_cut(product.left, false)) consider(&Extent::rows);
@@ -55,7 +53,7 @@ Plan choose_plan(const Product& product, bool on_gpu, int64_t scratch_bytes) {
             .packed_right = packs,
             .stages_left = product.left.is_quantized() || packs,
             .stages_right = product.right.is_quantized() && !packs,
-            .through_sums = packs || (on_gpu && !blas_can_finish(product))};
+            .through_accumulators = packs || (on_gpu && !blas_can_finish(product))};
   const auto bound = static_cast<double>(scratch_bytes);
   while (bytes_per_batch(product, plan) > bound) {
     const Plan halved = halve(product, plan);

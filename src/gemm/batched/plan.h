@@ -21,10 +21,11 @@ struct Extent {
 
 struct Plan {
   Extent piece;               // the largest
-  bool packed_right = false;  // few rows: the right operand is widened inside a kernel
+  bool packed_right = false;  // few rows: the right operand is dequantized inside a kernel
   bool stages_left = false;   // as bfloat16 in scratch
   bool stages_right = false;
-  bool through_sums = false;  // float32 sums go to scratch, and a pass of its own finishes them
+  bool through_accumulators =
+      false;  // float32 accumulators go to scratch, and a pass of its own finishes them
 };
 
 // Rows of scratch are multiples of 16 bytes, as tensor cores want them.

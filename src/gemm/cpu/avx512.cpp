@@ -1,5 +1,5 @@
 // A block of b is packed into panels that stay in the second-level cache. Six rows of a at a time, read in
-// place, then pass over all the panels, with 6 x 64 sums in registers.
+// place, then pass over all the panels, with 6 x 64 accumulators in registers.
 #include "gemm/cpu/avx512.h"
 
 #ifdef __x86_64__
@@ -72,7 +72,7 @@ TURNOUT_AVX512 void multiply_panel(const Matrix& a, const float* panel, const Ma
   // The loop fetches this tile of c, and over three panels the next rows of a, a few lines at a time.
   const float* next_a = a.at<float>(row + kRows + index % 3 * 2);
   const float* own_c = c.at<float>(row, col);
-  __m512 sums[kRows][kVectors] = {};
+  __m512 accumulators[kRows][kVectors] = {};
   for (int64_t k = 0; k < a.cols;) {
     const int64_t c_line = 2 * (k / kLanes) % (kRows * kVectors);
     for (int i = 0; i < 2; ++i) {
@@ -90,7 +90,8 @@ TURNOUT_AVX512 void multiply_panel(const Matrix& a, const float* panel, const Ma
       for (int i = 0; i < kRows; ++i) {
         const __m512 factor = _mm512_set1_ps(rows[i][k]);
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[i][v] = _mm512_fmadd_ps(factor, b[v], sums[i][v]);
+        for (int v = 0; v < kVectors; ++v)
+          accumulators[i][v] = _mm512_fmadd_ps(factor, b[v], accumulators[i][v]);
       }
     }
   }
@@ -106,7 +107,7 @@ TURNOUT_AVX512 void multiply_panel(const Matrix& a, const float* panel, const Ma
       float* target = first + i * stride + v * kLanes;
       const __mmask16 own = i < row_count ? mask : 0;
       const __m512 old = accumulate ? _mm512_maskz_loadu_ps(own, target) : _mm512_setzero_ps();
-      _mm512_mask_storeu_ps(target, own, _mm512_add_ps(old, sums[i][v]));
+      _mm512_mask_storeu_ps(target, own, _mm512_add_ps(old, accumulators[i][v]));
     }
   }
 }

@@ -2,15 +2,14 @@
 // not depend on the number of threads.
 #pragma once
 
-#include "gemm/scaled.h"
+#include "gemm/operands.h"
 
 namespace turnout::gemm::cpu {
 
-void run(const RowProduct& product);
-void run(const GroupProduct& product);
-void run(const GroupSum& sum);
-void run(const ScaledRowProduct& product);
-void run(const ScaledGroupProduct& product);
-void run_epilogue(const RowProduct& product, const Matrix& sums);
+inline bool takes(const Problem& product) { return is_basic(product); }
+void run(void* stream, const Problem& product, void* workspace);
+
+void run_wgrad(const Problem& product);
+void run_bgrad(const Problem& product);
 
 }  // namespace turnout::gemm::cpu

@@ -65,8 +65,9 @@ void load_row(const Matrix& from, int64_t row, Range cols, float* to) {
   visit_row(from, row, cols, [to](int64_t i, const auto& element) { to[i] = to_float(element); });
 }
 
-void add_row(const Matrix& from, int64_t row, Range cols, float weight, float* sums) {
-  visit_row(from, row, cols, [=](int64_t i, const auto& element) { sums[i] += weight * to_float(element); });
+void add_row(const Matrix& from, int64_t row, Range cols, float weight, float* accumulators) {
+  visit_row(from, row, cols,
+            [=](int64_t i, const auto& element) { accumulators[i] += weight * to_float(element); });
 }
 
 void store_row(const float* from, const Matrix& to, int64_t row, Range cols) {

@@ -34,7 +34,7 @@ class Buffer {
 
 // Between `cols` of one row of a matrix of any float type, and cols.size floats.
 void load_row(const Matrix& from, int64_t row, Range cols, float* to);
-void add_row(const Matrix& from, int64_t row, Range cols, float weight, float* sums);
+void add_row(const Matrix& from, int64_t row, Range cols, float weight, float* accumulators);
 void store_row(const float* from, const Matrix& to, int64_t row, Range cols);
 
 // values[i] *= factors[i].

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/cpu/blocks.h"
-#include "gemm/scaled_operands.h"
+#include "gemm/operands.h"
 
 namespace turnout::gemm::cpu {
 

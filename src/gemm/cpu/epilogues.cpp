@@ -8,10 +8,10 @@ namespace {
 
 // The columns of a bias or pre-activation that go with a tile, as runs that lie side by side in a row of
 // floats.
-std::vector<Range> paired_columns(const RowProduct& product, Range cols) {
-  if (product.epilogue == Epilogue::kStore || !product.activation.gated) return {cols};
-  if (product.activation.interleaved) return {{2 * cols.begin, 2 * cols.size}};
-  return {cols, {output_width(product) + cols.begin, cols.size}};
+std::vector<Range> paired_columns(const Problem& product, Range cols) {
+  if (product.epilogue.finish == Finish::kStore || !product.epilogue.activation.gated) return {cols};
+  if (product.epilogue.activation.interleaved) return {{2 * cols.begin, 2 * cols.size}};
+  return {cols, {product.output_width() + cols.begin, cols.size}};
 }
 
 // Calls body(run, its place in `values`).
@@ -89,8 +89,9 @@ TURNOUT_CPU_CLONES float total(const float* values, int64_t count) {
 
 class RowFinisher {
  public:
-  RowFinisher(const RowProduct& product, const Tile& tile)
+  RowFinisher(const Problem& product, const Tile& tile)
       : product_(product),
+        has_factors_(product.b.scales && !product.scales_steps()),
         group_(tile.span.group),
         cols_(tile.cols),
         runs_(paired_columns(product, tile.cols)) {
@@ -101,79 +102,82 @@ class RowFinisher {
     out_ = rows.at<float>(2);
     loaded_ = rows.at<float>(3);
     factors_ = rows.at<float>(4);
-    if (product.factors) spread_factors();
+    if (has_factors_) spread_factors();
   }
 
   // The tile's part of a row of p, valid until the next call.
-  float* load(const Matrix& sums, int64_t row) const {
-    for_each_run(sum_runs(), loaded_, [&](Range run, float* part) { load_row(sums, row, run, part); });
+  float* load(const Matrix& accumulators, int64_t row) const {
+    for_each_run(sum_runs(), loaded_,
+                 [&](Range run, float* part) { load_row(accumulators, row, run, part); });
     return loaded_;
   }
 
-  void finish(int64_t row, float* sums) const {
-    if (product_.factors) scale_row(factors_, cols_.size * (multiplies_pairs(product_) ? 2 : 1), sums);
-    if (product_.bias) add_bias(sums);
-    if (product_.epilogue == Epilogue::kActivate) {
-      activate(row, sums);
-    } else if (product_.epilogue == Epilogue::kActivateGrad) {
-      differentiate(row, sums);
-    } else if (product_.out.dtype != DType::kFloat32 || sums != product_.out.at<float>(row, cols_.begin)) {
-      store_row(sums, product_.out, row, cols_);
+  void finish(int64_t row, float* accumulators) const {
+    if (has_factors_) scale_row(factors_, cols_.size * (product_.multiplies_pairs() ? 2 : 1), accumulators);
+    if (product_.epilogue.bias) add_bias(accumulators);
+    if (product_.epilogue.finish == Finish::kActivate) {
+      activate(row, accumulators);
+    } else if (product_.epilogue.finish == Finish::kActivateGrad) {
+      differentiate(row, accumulators);
+    } else if (product_.out.matrix().dtype != DType::kFloat32 ||
+               accumulators != product_.out.matrix().at<float>(row, cols_.begin)) {
+      store_row(accumulators, product_.out.matrix(), row, cols_);
     }
   }
 
  private:
   // The tile's columns of p.
   std::span<const Range> sum_runs() const {
-    return multiplies_pairs(product_) ? std::span(runs_) : std::span(&cols_, 1);
+    return product_.multiplies_pairs() ? std::span(runs_) : std::span(&cols_, 1);
   }
 
   void spread_factors() const {
-    const ColumnFactors factors(product_, group_);
     for_each_run(sum_runs(), factors_, [&](Range run, float* part) {
-      for (int64_t i = 0; i < run.size; ++i) part[i] = factors[run.begin + i];
+      for (int64_t i = 0; i < run.size; ++i) part[i] = column_factor(product_, group_, run.begin + i);
     });
   }
 
-  void add_bias(float* sums) const {
-    for_each_run(runs_, sums,
-                 [&](Range run, float* part) { add_row(product_.bias, group_, run, 1.0F, part); });
+  void add_bias(float* accumulators) const {
+    for_each_run(runs_, accumulators,
+                 [&](Range run, float* part) { add_row(product_.epilogue.bias, group_, run, 1.0F, part); });
   }
 
-  void activate(int64_t row, float* sums) const {
-    for_each_run(runs_, sums, [&](Range run, float* part) {
-      round_row(product_.x.dtype, part, run.size);
-      if (product_.preactivation) store_row(part, product_.preactivation, row, run);
+  void activate(int64_t row, float* accumulators) const {
+    for_each_run(runs_, accumulators, [&](Range run, float* part) {
+      round_row(product_.a.dtype(), part, run.size);
+      if (product_.epilogue.preactivation) store_row(part, product_.epilogue.preactivation, row, run);
     });
-    dispatch_activation(product_.activation, [&]<Curve kCurve, typename Pairs>() {
-      activate_row<kCurve, Pairs>(product_.activation, sums, cols_.size, out_);
+    dispatch_activation(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
+      activate_row<kCurve, Pairs>(product_.epilogue.activation, accumulators, cols_.size, out_);
     });
-    store_row(out_, product_.out, row, cols_);
+    store_row(out_, product_.out.matrix(), row, cols_);
   }
 
-  void differentiate(int64_t row, float* sums) const {
-    round_row(product_.x.dtype, sums, cols_.size);
+  void differentiate(int64_t row, float* accumulators) const {
+    round_row(product_.a.dtype(), accumulators, cols_.size);
     for_each_run(runs_, pairs_,
-                 [&](Range run, float* part) { load_row(product_.preactivation, row, run, part); });
-    dispatch_activation(product_.activation, [&]<Curve kCurve, typename Pairs>() {
-      differentiate_row<kCurve, Pairs>(product_.activation, pairs_, cols_.size, product_.slots.weight(row),
-                                       sums, grad_pairs_, out_);
+                 [&](Range run, float* part) { load_row(product_.epilogue.preactivation, row, run, part); });
+    dispatch_activation(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
+      differentiate_row<kCurve, Pairs>(product_.epilogue.activation, pairs_, cols_.size,
+                                       product_.slots.weight(row), accumulators, grad_pairs_, out_);
     });
-    for_each_run(runs_, grad_pairs_,
-                 [&](Range run, float* part) { store_row(part, product_.grad_preactivation, row, run); });
-    if (product_.out) store_row(out_, product_.out, row, cols_);
-    if (product_.dots != nullptr) store_dots(row, sums);
+    for_each_run(runs_, grad_pairs_, [&](Range run, float* part) {
+      store_row(part, product_.epilogue.grad_preactivation, row, run);
+    });
+    if (product_.out.matrix()) store_row(out_, product_.out.matrix(), row, cols_);
+    if (product_.epilogue.dots != nullptr) store_dots(row, accumulators);
   }
 
   void store_dots(int64_t row, const float* terms) const {
-    float* dot = product_.dots + row * ceil_div<int64_t>(output_width(product_), kDotColumns) +
+    float* dot = product_.epilogue.dots + row * ceil_div<int64_t>(product_.output_width(), kDotColumns) +
                  cols_.begin / kDotColumns;
     for (int64_t col = 0; col < cols_.size; col += kDotColumns) {
       *dot++ = total(terms + col, min_of<int64_t>(kDotColumns, cols_.size - col));
     }
   }
 
-  const RowProduct& product_;
+  const Problem& product_;
+  bool has_factors_;
   int32_t group_;
   Range cols_;
   std::vector<Range> runs_;
@@ -186,15 +190,16 @@ class RowFinisher {
 
 }  // namespace
 
-void finish_tile(const RowProduct& product, const Tile& tile, const Matrix& sums) {
+void finish_tile(const Problem& product, const Tile& tile, const Matrix& accumulators) {
   const RowFinisher finisher(product, tile);
-  for (int64_t i = 0; i < tile.rows.size; ++i) finisher.finish(tile.rows.begin + i, sums.at<float>(i));
+  for (int64_t i = 0; i < tile.rows.size; ++i)
+    finisher.finish(tile.rows.begin + i, accumulators.at<float>(i));
 }
 
-void finish_stored_tile(const RowProduct& product, const Tile& tile, const Matrix& sums) {
+void finish_stored_tile(const Problem& product, const Tile& tile) {
   const RowFinisher finisher(product, tile);
   for (int64_t row = tile.rows.begin; row < tile.rows.end(); ++row)
-    finisher.finish(row, finisher.load(sums, row));
+    finisher.finish(row, finisher.load(product.a.matrix(), row));
 }
 
 }  // namespace turnout::gemm::cpu

@@ -12,24 +12,24 @@ namespace {
 constexpr int kLines = 8;
 constexpr int kLanes = 16;
 
-// sums[i] += the sum over the lines of factors[line] * w[line][i].
+// accumulators[i] += the sum over the lines of factors[line] * w[line][i].
 template <typename T, int kCount>
 TURNOUT_CPU_CLONES void add_scaled_lines(const float* __restrict factors, const T* __restrict w,
-                                         int64_t stride, int64_t length, float* __restrict sums) {
+                                         int64_t stride, int64_t length, float* __restrict accumulators) {
 #pragma omp simd
   for (int64_t i = 0; i < length; ++i) {
     float sum = 0.0F;
 #pragma GCC unroll kLines
     for (int line = 0; line < kCount; ++line) sum += factors[line] * to_float(w[line * stride + i]);
-    sums[i] += sum;
+    accumulators[i] += sum;
   }
 }
 
-// sums[line] += the dot product of `values` and w[line]. Term i goes to lane i % kLanes, which fixes the
-// order.
+// accumulators[line] += the dot product of `values` and w[line]. Term i goes to lane i % kLanes, which fixes
+// the order.
 template <typename T, int kCount>
 TURNOUT_CPU_CLONES void add_dot_products(const float* __restrict values, const T* __restrict w,
-                                         int64_t stride, int64_t length, float* __restrict sums) {
+                                         int64_t stride, int64_t length, float* __restrict accumulators) {
   std::array<std::array<float, kLanes>, kCount> lanes{};
   const int64_t whole = length - length % kLanes;
   for (int64_t i = 0; i < whole; i += kLanes) {
@@ -50,7 +50,7 @@ TURNOUT_CPU_CLONES void add_dot_products(const float* __restrict values, const T
       four[lane] = (all[lane] + all[lane + 8]) + (all[lane + 4] + all[lane + 12]);
     float sum = (four[0] + four[2]) + (four[1] + four[3]);
     for (int64_t i = whole; i < length; ++i) sum += values[i] * to_float(w[line * stride + i]);
-    sums[line] += sum;
+    accumulators[line] += sum;
   }
 }
 

@@ -1,0 +1,104 @@
+// Finishes a tile of the packed kernel from its accumulators. problem.h has the formulas.
+#pragma once
+
+#include "gemm/device/packed/codec.cuh"
+#include "gemm/device/packed/tile.cuh"
+
+namespace turnout::gemm::packed {
+
+using RowAccumulators = float[kChannels + 4];  // padded against bank conflicts
+
+// What turns a channel's sum into its column of p.
+struct Column {
+  float factor;
+  float bias;
+
+  __device__ __forceinline__ float of(float sum) const { return fmaf(sum, factor, bias); }
+};
+
+template <typename Format>
+__device__ __forceinline__ Column column_of(const Params& params, const Tile& tile, int half, int channel) {
+  const Line line = line_of(params, tile, half, channel);
+  const Matrix& bias = params.epilogue.bias;
+  float factor = Format::kShortfall;
+  if constexpr (Format::kFamily == Family::kNvFp4) {
+    const quant::QuantizedTensor& weight = params.weight_of(half);
+    factor *=
+        quant::nvfp4_global_scale(weight, {.index = tile.group, .rows = weight.rows}, false, line.index);
+  }
+  return {factor, bias ? bias.load_float(tile.group, line.column) : 0.0F};
+}
+
+// A tile's part of a column of a matrix, if there is such a column. It ignores rows past the tile's.
+template <typename T>
+class Target {
+ public:
+  __device__ __forceinline__ Target(const Matrix& matrix, const Tile& tile, int column, bool exists)
+      : first_(matrix.at<T>(tile.first_row, column)),
+        stride_(matrix.row_stride),
+        rows_(exists && matrix ? tile.rows : 0) {}
+
+  __device__ __forceinline__ void store(uint32_t row, T value) const {
+    if (row < rows_) first_[row * stride_] = value;
+  }
+
+ private:
+  T* first_;
+  int64_t stride_;
+  uint32_t rows_;
+};
+
+// For a channel of the first half and the same channel of the second. `for_each_row` calls its argument with
+// each of this thread's rows of the tile, and their two accumulators.
+template <typename Format, typename ForEachRow>
+__device__ __forceinline__ void finish_channels(const Params& params, const Tile& tile, int channel,
+                                                ForEachRow&& for_each_row) {
+  const Column columns[2] = {column_of<Format>(params, tile, 0, channel),
+                             column_of<Format>(params, tile, 1, channel)};
+  const Line lines[2] = {line_of(params, tile, 0, channel), line_of(params, tile, 1, channel)};
+  const auto store_as = [&]<typename T>() {
+    const Target<T> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
+                               {params.out, tile, lines[1].output, lines[1].exists}};
+    for_each_row([&](int row, float2 accumulators) {
+      outs[0].store(row, from_float<T>(columns[0].of(accumulators.x)));
+      outs[1].store(row, from_float<T>(columns[1].of(accumulators.y)));
+    });
+  };
+  if (params.epilogue.finish == Finish::kStore) {
+    if (params.out.dtype == DType::kBFloat16) return store_as.template operator()<BFloat16>();
+    if (params.out.dtype == DType::kFloat16) return store_as.template operator()<Float16>();
+    return store_as.template operator()<float>();
+  }
+
+  const Activation activation = params.epilogue.activation;
+  const Target<BFloat16> kept[2] = {{params.epilogue.preactivation, tile, lines[0].column, lines[0].exists},
+                                    {params.epilogue.preactivation, tile, lines[1].column, lines[1].exists}};
+  const Target<BFloat16> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
+                                    {params.out, tile, lines[1].output, lines[1].exists}};
+  dispatch_curve(activation.curve, [&]<Curve kCurve>() {
+    for_each_row([&](int row, float2 accumulators) {
+      const BFloat16 first = from_float<BFloat16>(columns[0].of(accumulators.x));
+      const BFloat16 second = from_float<BFloat16>(columns[1].of(accumulators.y));
+      kept[0].store(row, first);
+      kept[1].store(row, second);
+      outs[0].store(
+          row, from_float<BFloat16>(activate<kCurve>(activation, to_float(first), to_float(second)).value));
+      if (!activation.gated)
+        outs[1].store(row, from_float<BFloat16>(activate<kCurve>(activation, to_float(second), 0).value));
+    });
+  });
+}
+
+// If the product asks for it. The first `threads` of every block take part.
+__device__ __forceinline__ void zero_other_rows(const Params& params, int threads) {
+  if (!params.epilogue.zero_fill) return;
+  const Matrix& out = params.out;
+  const GroupSummary summary = *params.groups.summary;
+  for (int64_t i = blockIdx.x; i < summary.other_rows(out.rows); i += gridDim.x) {
+#pragma unroll 1
+    for (int64_t col = threadIdx.x; col < out.cols; col += threads)
+      out.store_float(summary.other_row(i), col, 0);
+  }
+}
+
+}  // namespace turnout::gemm::packed

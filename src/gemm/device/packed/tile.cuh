@@ -1,0 +1,122 @@
+// A tile of the packed kernels: up to 64 rows of a group by 128 *channels*. A channel is a column of the
+// product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their ups.
+#pragma once
+
+#include "gemm/device/scheduler.cuh"
+#include "gemm/operands.h"
+
+namespace turnout::gemm::packed {
+
+inline constexpr int kChannels = 128;
+inline constexpr int kHalfChannels = kChannels / 2;
+inline constexpr int kMaxTileRows = 64;
+
+// Where the scales of a weight's lines lie, in bytes. Every layout is linear in these terms.
+struct ScalePlaces {
+  const uint8_t* first;
+  int64_t per_group;
+  int64_t per_line;
+  int64_t per_32_lines;   // beyond per_line
+  int64_t per_128_lines;  // beyond both
+  int64_t next_scale;
+  int64_t next_word;  // from four bytes of scales to the next four
+  bool skewed;        // lines may start within a word, as in checkpoints whose scales are not padded
+
+  __device__ __forceinline__ const uint8_t* of_group(int group) const { return first + group * per_group; }
+
+  // Within its group.
+  template <typename Offset>
+  __device__ __forceinline__ Offset of_line(int line) const {
+    return line * static_cast<Offset>(per_line) + (line >> 5) * static_cast<Offset>(per_32_lines) +
+           (line >> 7) * static_cast<Offset>(per_128_lines);
+  }
+};
+
+// One half of the channels. The host works this out, since short tiles leave no time to.
+struct Half {
+  int32_t first_output;  // among a tile's
+  int32_t first_column;  // of p, for output 0
+  int32_t first_line;    // for output 0
+  bool of_second_weight;
+  ScalePlaces scales;
+};
+
+struct Params {
+  GroupTable groups;
+  SortedRows x;
+  Matrix out;
+  Epilogue epilogue;
+  quant::QuantizedTensor weights[2];  // the second is optional: the up weight of a pair
+  Half halves[2];
+  int32_t tile_outputs;      // columns of `out`
+  int32_t lines_per_output;  // two if gates and ups are interleaved
+  int32_t tile_cols;
+  bool aligned;  // or else the loader copies byte by byte
+
+  __device__ __forceinline__ const quant::QuantizedTensor& weight_of(int half) const {
+    return weights[halves[half].of_second_weight ? 1 : 0];
+  }
+};
+
+// For a product that is_packed().
+Params describe(const Problem& product);
+bool is_aligned(const Problem& product);
+
+struct Tile {
+  int group;
+  int first_row;
+  int rows;
+  int col;
+};
+
+struct Line {
+  int index;
+  int column;   // of p
+  int output;   // the column of `out`
+  bool exists;  // if not, it repeats one that does
+};
+
+// A product's work, for a GroupWalk.
+struct TileGrid {
+  const GroupTable& groups;
+  int tile_rows;
+  int tile_cols;
+
+  __device__ __forceinline__ GroupSpan span_at(int index) const {
+    return index < groups.count ? groups.spans[index] : GroupSpan{};
+  }
+  __device__ __forceinline__ int count_items(const GroupSpan& span) const {
+    return ceil_div(span.rows, tile_rows) * tile_cols;
+  }
+  __device__ __forceinline__ bool ends_with(int /*index*/, int rows) const { return rows == 0; }
+
+  __device__ __forceinline__ Tile tile_of(const GroupItem& item) const {
+    const int skipped = item.index / tile_cols * tile_rows;
+    return {item.span.group, item.span.begin + skipped, min(item.span.rows - skipped, tile_rows),
+            item.index % tile_cols};
+  }
+};
+
+// The most tiles that any sizes of the groups could give.
+inline int64_t most_tiles(const Params& params, int tile_rows) {
+  const GroupTable& groups = params.groups;
+  const int64_t most_unused_rows = int64_t{tile_rows - 1} * min_of(groups.count, groups.rows);
+  return max_of<int64_t>((groups.rows + most_unused_rows) / tile_rows, 1) * params.tile_cols;
+}
+
+// `channel` counts within the half.
+__device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, int half, int channel) {
+  const Half& own = params.halves[half];
+  const int wanted = tile.col * params.tile_outputs + own.first_output + channel;
+  const int output = min(wanted, static_cast<int>(params.out.cols) - 1);
+  const int offset = output * params.lines_per_output;
+  return {own.first_line + offset, own.first_column + offset, output, wanted == output};
+}
+
+__device__ __forceinline__ const uint8_t* scales_of(const Params& params, const Tile& tile, int half,
+                                                    int channel) {
+  const ScalePlaces& places = params.halves[half].scales;
+  return places.of_group(tile.group) + places.of_line<int64_t>(line_of(params, tile, half, channel).index);
+}
+
+}  // namespace turnout::gemm::packed

@@ -1,0 +1,19 @@
+// A product that no backend takes whole, rewritten as ones that some do, in the same way on every device.
+#pragma once
+
+#include "core/stage.h"
+#include "gemm/problem.h"
+
+namespace turnout::gemm::fallback {
+
+void run_fprop_or_dgrad(Stage stage, const Problem& product);
+void run_wgrad(Stage stage, const Problem& product);
+
+inline void run(const Stage& stage, const Problem& product) {
+  (product.kind == Kind::kWgrad ? run_wgrad : run_fprop_or_dgrad)(stage, product);
+}
+
+// Whether the products that take this one's place can gather its `a`.
+bool can_gather(const Problem& product);
+
+}  // namespace turnout::gemm::fallback

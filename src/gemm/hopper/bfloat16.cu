@@ -1,8 +1,0 @@
-#include "gemm/hopper/launchers.cuh"
-
-namespace turnout::gemm::hopper {
-
-template void launch_row_product<BFloat16>(void*, const Params&, Epilogue, bool);
-template void launch_group_product<BFloat16>(void*, const Params&);
-
-}  // namespace turnout::gemm::hopper

@@ -1,0 +1,150 @@
+// What a grouped product is. Every backend, and the fallback, takes this one description.
+//
+// A *line* of an operand is what one row or column of the result reads of it, and *depth* runs along the sum.
+// Accumulators are float32, and are rounded once. Any dimension may be zero.
+#pragma once
+
+#include <cstdint>
+
+#include "core/matrix.h"
+#include "gemm/activation.h"
+#include "gemm/groups.h"
+#include "quant/layout.h"
+
+namespace turnout::gemm {
+
+enum class Kind : uint8_t {
+  kFprop,     // p[r] = a[r] b[g] for each row r of group g, where b is [groups, in, out]
+  kDgrad,     // the same, where a is a gradient and b the transposed weights
+  kWgrad,     // p[g] = a[rows of g]^T b[rows of g]
+  kBgrad,     // p[g] = the sum of slots.weight(r) * a[r] over the rows of g: a bias gradient, [groups, out]
+  kEpilogue,  // p = a, which an earlier product stored; it may be the pre-activations of kActivate
+};
+
+// Sorted row r is choice order[r] % k of token order[r] / k. It is read only for rows inside a group.
+struct RowSlots {
+  const int32_t* order = nullptr;
+  int32_t k = 1;
+  Matrix weights;  // optional [tokens, k]
+
+  TURNOUT_HOST_DEVICE int32_t token(int64_t row) const { return order[row] / k; }
+  TURNOUT_HOST_DEVICE float weight(int64_t row) const {
+    return weights ? weights.load_float(order[row] / k, order[row] % k) : 1.0F;
+  }
+};
+
+inline constexpr int kScaleBlock = 128;
+inline constexpr int32_t kUnbounded = INT32_MAX;
+
+// Float32 scales, each for a run of lines and a run of depth. A stride of 0 repeats one. Each run of terms
+// that share their scales is summed by itself, scaled and added to the total. The lines of sorted rows count
+// from the start of their buffer, and so does a wgrad's depth. An empty group's scales are not used.
+struct Scales {
+  MatrixStack values;  // [groups, runs of lines, runs of depth]
+  int32_t line_run = 1;
+  int32_t depth_run = kScaleBlock;  // with kUnbounded they are *factors*, for the epilogue to apply
+
+  TURNOUT_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(values); }
+  TURNOUT_HOST_DEVICE const float* at(int32_t group, int32_t line, int32_t depth) const {
+    return values.first.at<float>(line / line_run, depth / depth_run) + group * values.stride;
+  }
+};
+
+// What a product reads or writes: the weights of all groups, or one matrix of rows.
+struct Operand {
+  MatrixStack data;  // floats, or FP8 codes
+  Scales scales;     // optional
+  // Or else codes with whatever their format keeps beside them, as they lie: a part for each group of
+  // weights, and splits of rows. `data` then has only their shape and the type that they stand for. For the
+  // host alone.
+  const quant::QuantizedTensor* quantized = nullptr;
+  bool transposed = false;  // a part is the transpose of a matrix of `data`
+  bool columnwise = false;  // the column-wise copy is read
+  bool gathered = false;    // it has a row for each token, and sorted row r reads row slots.token(r)
+
+  static Operand rows(const Matrix& matrix, bool gathered = false) {
+    return {.data = {matrix, 1, 0}, .gathered = gathered};
+  }
+  TURNOUT_HOST_DEVICE explicit operator bool() const { return data || quantized != nullptr; }
+  TURNOUT_HOST_DEVICE const Matrix& matrix() const { return data.first; }
+  TURNOUT_HOST_DEVICE DType dtype() const { return data.first.dtype; }
+};
+
+// A further a b in an fprop or a dgrad. With its own `a`, as an adapter has, it adds to all of p. Without,
+// `b` is the up weight of a (gate, up) pair, of the gate's shape: in an fprop it gives the second half of p's
+// columns, and in a dgrad it multiplies the second half of the first segment's `a`.
+struct Segment {
+  Operand a;
+  Operand b;
+};
+
+// What becomes of a row of p + bias[g], of n columns (2n if the activation is gated and applied). T is the
+// type of the pre-activations, and of every matrix here except where noted.
+enum class Finish : uint8_t {
+  kStore,     // out = p, in any float type
+  kActivate,  // h = p rounded to T; preactivation = h, if given; out = activation(h)
+  // With G = p rounded to T, a = activation(preactivation) and s = slots.weight(r):
+  // grad_preactivation = s * G * a'; out = s * a, if given; and dots[r][i] = the sum of G * a over the i-th
+  // run of kDotColumns columns, if given. There is no bias.
+  kActivateGrad,
+};
+
+inline constexpr int kDotColumns = 128;
+
+// A wgrad and a bgrad only store.
+struct Epilogue {
+  Finish finish = Finish::kStore;
+  Matrix bias;              // optional [groups, columns of p], any float type
+  bool zero_fill = false;   // kStore: rows outside the groups become zero instead of staying unwritten
+  bool accumulate = false;  // kStore, in a wgrad or with scales along the sum: adds to a float32 `out`
+  Activation activation;
+  Matrix preactivation;       // [rows, n or 2n]
+  Matrix grad_preactivation;  // [rows, n or 2n]
+  float* dots = nullptr;      // [rows, ceil(n / kDotColumns)]
+};
+
+struct Problem {
+  Kind kind = Kind::kFprop;
+  GroupTable groups;
+  RowSlots slots;
+  Operand a;
+  Operand b;
+  Segment second;  // optional
+  Operand out;     // [rows, n], or a wgrad's [groups, in, out]
+  // Optional: a wgrad's result for the last columns of b. `out`, for the first ones, may then be left out.
+  Operand last_out;
+  Epilogue epilogue;
+  // For a wgrad of FP8 codes, whose rows are contiguous: group g's start at kScaleBlock * first_blocks[g] and
+  // are followed by zeros up to a multiple of kScaleBlock. Trusted to keep each group within the buffers.
+  const int32_t* first_blocks = nullptr;
+  bool batch_invariant = false;  // a row's bits must not depend on the other rows, or on their number
+  bool by_recipe = false;        // a recipe quantized the operands
+  // Optional: an fprop over the same groups that multiplies this one's `out` and stores. The results are
+  // those of running them in turn, but a backend may overlap them.
+  const Problem* next = nullptr;
+
+  // The n above.
+  TURNOUT_HOST_DEVICE int64_t output_width() const {
+    if (epilogue.finish != Finish::kActivateGrad) return out.matrix().cols;
+    return epilogue.grad_preactivation.cols >> (epilogue.activation.gated ? 1 : 0);
+  }
+  // Whether each output column comes from two columns of p, a gate and an up.
+  TURNOUT_HOST_DEVICE bool multiplies_pairs() const {
+    return epilogue.finish == Finish::kActivate && epilogue.activation.gated;
+  }
+  TURNOUT_HOST_DEVICE int64_t product_width() const { return output_width() * (multiplies_pairs() ? 2 : 1); }
+  // Whether the second segment continues the sum, rather than giving the ups.
+  TURNOUT_HOST_DEVICE bool adds_second() const { return second.b && (second.a || kind == Kind::kDgrad); }
+
+  // The T above.
+  DType activation_type() const {
+    return epilogue.finish == Finish::kActivateGrad ? epilogue.grad_preactivation.dtype : out.dtype();
+  }
+  bool has_quantized_operand() const { return a.quantized != nullptr || b.quantized != nullptr; }
+  // Whether scales enter the main loop, which then needs a second set of accumulators.
+  bool scales_steps() const {
+    return size_of(a.dtype()) == 1 || a.scales || (b.scales && b.scales.depth_run != kUnbounded);
+  }
+};
+
+}  // namespace turnout::gemm

@@ -1,0 +1,162 @@
+#include "gemm/quantizer.h"
+
+#include <utility>
+
+#include "gemm/fallback/steps.h"
+#include "gemm/select.h"
+#include "quant/descriptor.h"
+#include "quant/jobs.h"
+
+namespace turnout::gemm {
+namespace {
+
+using quant::kTileSide;
+using quant::QuantizedTensor;
+
+quant::Rounding rounding_of(const quant::RecipeDefinition& rules, const quant::Format& format, DType input) {
+  return {
+      .pow2 = rules.pow2, .on_overflow = quant::multiplier_on_overflow(format, input), .keeps_faults = true};
+}
+
+int checked_length(int64_t length) {
+  require(length <= quant::kMaxLength, "a recipe needs lengths of at most 2^30, got ", length);
+  return static_cast<int>(length);
+}
+
+// Gives the copy `count` arrays of scales, each for `rows` rows, and room for the amax of each part.
+void take_scales(Stage& stage, QuantizedTensor& tensor, bool columnwise, int64_t count, int rows) {
+  const quant::Format& format = tensor.format;
+  quant::Copy& copy = columnwise ? tensor.col : tensor.row;
+  const quant::ScaleGrid grid = quant::scale_grid(format, columnwise, rows, tensor.cols);
+  if (format.scales_whole_parts()) count = tensor.parts;
+  copy.present = true;
+  copy.scales = {{stage.take<uint8_t>(count * grid.size() * format.scale_bytes()), grid.outer, grid.inner,
+                  grid.inner_first ? 1 : grid.padded_inner, grid.inner_first ? grid.padded_outer : 1,
+                  format.has_float_scales() ? DType::kFloat32 : DType::kUInt8},
+                 count,
+                 grid.size()};
+  if (format.needs_part_amax())
+    copy.global = Matrix::packed(stage.take<float>(tensor.parts), DType::kFloat32, tensor.parts, 1);
+}
+
+MatrixStack take_split_codes(Stage& stage, const QuantizedTensor& tensor, bool columnwise) {
+  const quant::Format& format = tensor.format;
+  if (!format.transposes(columnwise))
+    return {stage.take_matrix(DType::kUInt8, tensor.rows, format.code_bytes(tensor.cols)), 1, 0};
+  if (!format.has_float_scales())
+    return stage.take_stack(DType::kUInt8, tensor.bands, tensor.cols, format.code_bytes(kTileSide));
+  return {stage.take_matrix(DType::kUInt8, tensor.cols, int64_t{kTileSide} * tensor.bands), tensor.bands,
+          kTileSide};
+}
+
+// Two stacks side by side or one above the other, in the stride order of the first.
+MatrixStack join(Stage& stage, const MatrixStack& first, const MatrixStack& second, bool above) {
+  const Matrix& half = first.first;
+  if (half.row_stride < half.col_stride)
+    return join(stage, first.transposed(), second.transposed(), !above).transposed();
+  const int64_t size = 2 * half.rows * half.cols;
+  const MatrixStack joined{
+      Matrix::packed(stage.take<uint8_t>(first.count * size * size_of(half.dtype)), half.dtype,
+                     half.rows * (above ? 2 : 1), half.cols * (above ? 1 : 2)),
+      first.count, size};
+  MatrixStack rest = joined;
+  rest.first = joined.first.advanced(above ? size / 2 : half.cols);
+  for (const CopyStack& copy : {CopyStack{first, joined}, CopyStack{second, rest}})
+    stage.for_each(copy.items(), copy);
+  return joined;
+}
+
+}  // namespace
+
+Quantizer::Quantizer(const Stage& stage, const Recipe& recipe, const Problem& product)
+    : stage_(stage),
+      product_(product),
+      rules_(recipe.rules.value_or(quant::kRecipes[0])),
+      seed_(recipe.seed) {
+  const bool has_results = product.kind == Kind::kWgrad
+                               ? product.b.matrix().cols > 0
+                               : product.groups.rows > 0 && product.output_width() > 0;
+  product_.by_recipe = recipe && has_results && product.groups.count > 0 && product.a.matrix().cols > 0;
+}
+
+Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
+  if (!product_.by_recipe || operand.quantized != nullptr) return *this;
+  const GroupTable& groups = product_.groups;
+  const bool columnwise = product_.kind == Kind::kWgrad;
+  QuantizedTensor out{.format = rules_.rows,
+                      .hadamard = columnwise && rules_.hadamard,
+                      .is_split = true,
+                      .is_scratch = true,
+                      .parts = groups.count,
+                      .rows = checked_length(operand.matrix().rows),
+                      .cols = checked_length(operand.matrix().cols),
+                      .offsets = stage_.take<int32_t>(2 * (int64_t{groups.count} + 1))};
+  out.format.e5m2 = is_gradient && rules_.e5m2_gradients;
+  out.bands = quant::bands_for(out.rows, out.parts);
+  (columnwise ? out.col : out.row).codes = take_split_codes(stage_, out, columnwise);
+  take_scales(stage_, out, columnwise, out.bands, kTileSide);
+  stage_.for_each(groups.count, SplitsOfGroups{groups, out.offsets, out.first_bands()});
+  quant::Rounding rounding = rounding_of(rules_, out.format, operand.dtype());
+  rounding.stochastic = is_gradient && rules_.stochastic_gradients;
+  rounding.seed = seed_;
+  stage_.launch(quant::QuantizeJob{operand.data, out, rounding, stage_.take<quant::Part>(out.bands)});
+  operand.quantized = &copies_.emplace_back(out);
+  operand.columnwise = columnwise;
+  return *this;
+}
+
+// The column-wise copy of [in, out]. Where its codes are transposed, it is the row-wise one of [out, in].
+void Quantizer::read_columns(const QuantizedTensor& weights) {
+  QuantizedTensor& copy = copies_.emplace_back(weights);
+  product_.b.quantized = &copy;
+  product_.b.transposed = copy.format.transposes(true);
+  product_.b.columnwise = !product_.b.transposed;
+  if (product_.b.columnwise) return;
+  std::swap(copy.rows, copy.cols);
+  copy.row = std::exchange(copy.col, {});
+  copy.bands = checked_length(int64_t{copy.parts} * quant::pieces(copy.rows, kTileSide));
+}
+
+Quantizer& Quantizer::weights() {
+  if (!product_.by_recipe) return *this;
+  const bool is_dgrad = product_.kind == Kind::kDgrad;
+  if (const QuantizedTensor* given = product_.b.quantized) {
+    if (is_dgrad && given->col.present && !given->hadamard && !product_.second.b) read_columns(*given);
+    return *this;
+  }
+  const MatrixStack w = product_.b.data;
+  const MatrixStack up = product_.second.a ? MatrixStack{} : std::exchange(product_.second.b, {}).data;
+  const quant::Format& format = rules_.weights;
+  const int in = checked_length(w.first.rows * (up && is_dgrad ? 2 : 1));
+  const int out = checked_length(w.first.cols * (up && !is_dgrad ? 2 : 1));
+  // The quantizer reads rows, so the stride order picks the copy. It must not change the size of the scratch.
+  const bool columnwise = w.first.row_stride > w.first.col_stride;
+  QuantizedTensor stored{.format = format,
+                         .parts = static_cast<int>(w.count),
+                         .rows = columnwise ? in : out,
+                         .cols = columnwise ? out : in};
+  checked_length(w.count * quant::pieces(max_of(in, out), kTileSide));
+  stored.bands = stored.parts * quant::pieces(stored.rows, kTileSide);
+  MatrixStack codes = stage_.take_stack(DType::kUInt8, w.count, round_up(out, 16), format.code_bytes(in));
+  codes.first.rows = out;
+  if (columnwise && !format.transposes(true))
+    codes.first = {codes.first.data, in, out, round_up(out, 16), 1, DType::kUInt8};
+  (columnwise ? stored.col : stored.row).codes = codes;
+  take_scales(stage_, stored, columnwise, w.count, stored.rows);
+
+  Stage briefly = stage_;
+  const MatrixStack values = up ? join(briefly, w, up, is_dgrad) : w;
+  briefly.launch(quant::QuantizeJob{columnwise ? values : values.transposed(), stored,
+                                    rounding_of(rules_, format, w.first.dtype)});
+  product_.b = {.data = {{.rows = in, .cols = out, .dtype = w.first.dtype}, w.count}, .transposed = true};
+  if (columnwise) {
+    read_columns(stored);
+  } else {
+    product_.b.quantized = &copies_.emplace_back(stored);
+  }
+  return *this;
+}
+
+void Quantizer::multiply() const { run(stage_, product_); }
+
+}  // namespace turnout::gemm

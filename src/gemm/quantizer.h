@@ -1,0 +1,47 @@
+// Quantizes a product's operands by a recipe, into scratch that is held for as long as the Quantizer.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+
+#include "core/stage.h"
+#include "gemm/problem.h"
+#include "quant/random.h"
+#include "quant/recipes.h"
+
+namespace turnout::gemm {
+
+struct Recipe {
+  std::optional<quant::RecipeDefinition> rules;
+  quant::Seed seed;
+
+  explicit operator bool() const { return rules.has_value(); }
+  Recipe with_next_seed() const { return {rules, {seed.host + 1, seed.device, seed.dtype}}; }
+};
+
+// It leaves alone what is quantized already, and everything if there is no recipe or nothing to multiply.
+class Quantizer {
+ public:
+  Quantizer(const Stage& stage, const Recipe& recipe, const Problem& product);
+
+  // Each group's rows become one split. Other rows are neither read nor written.
+  Quantizer& activations() { return rows(product_.a, false); }
+  Quantizer& gradients() { return rows(product_.kind == Kind::kWgrad ? product_.b : product_.a, true); }
+  // The two weights of a pair are quantized as one.
+  Quantizer& weights();
+
+  void multiply() const;
+
+ private:
+  Quantizer& rows(Operand& operand, bool is_gradient);
+  void read_columns(const quant::QuantizedTensor& weights);
+
+  Stage stage_;
+  Problem product_;
+  quant::RecipeDefinition rules_;
+  quant::Seed seed_;
+  std::list<quant::QuantizedTensor> copies_;
+};
+
+}  // namespace turnout::gemm

@@ -1,0 +1,108 @@
+#include "gemm/select.h"
+
+#include <array>
+
+#include "core/settings.h"
+#include "cuda/device.h"
+#include "gemm/cpu/backend.h"
+#include "gemm/fallback/fallback.h"
+#include "gemm/sm80/backend.h"
+#include "gemm/sm90/backend.h"
+
+namespace turnout::gemm {
+namespace {
+
+// The last one for the GPU takes a product by its shapes and types alone, so that the size of the workspace
+// can be found without knowing the card, the strides or the addresses.
+constexpr std::array kBackends{
+#if TURNOUT_WITH_CUDA
+    Backend{"hopper", 90, 90, sm90::takes, sm90::run},
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, sm80::run},
+#endif
+    Backend{"cpu", 0, 0, cpu::takes, cpu::run},
+};
+
+// The thresholds. Each was measured on an H100, and those on rows count the mean of a group.
+
+// Up to here, dequantizing weights in registers beats dequantizing them into scratch.
+constexpr int64_t kMostPackedRows = 256;
+static_assert(kMostPackedBatchRows <= kMostPackedRows);
+// Up to here products only stream their weights, and two that share a launch save 4 to 10 µs. They must
+// gather.
+constexpr int64_t kMostStreamingRows = 64;
+// A loader gathers a row once for each tile of columns, while a copy is made once and then loaded by TMA. At
+// these widths of p the two take the same time. A dgrad shares its copy with a wgrad, which gains most from
+// one.
+constexpr int64_t kWidestGatheringFprop = 1792;
+constexpr int64_t kWidestGatheringDgrad = 512;
+constexpr int64_t kWidestGatheringWgrad = 640;
+
+bool has_at_most(int64_t mean_rows, const Problem& product) {
+  return product.groups.rows <= mean_rows * product.groups.count;
+}
+
+// Whether a backend that can take the product whole would beat the fallback.
+bool pays_whole(const Problem& product) {
+  if (product.b.quantized == nullptr)
+    return product.next == nullptr || has_at_most(kMostStreamingRows, product);
+  // A recipe keeps to one order of its terms, whatever the batch.
+  return !product.by_recipe && (product.batch_invariant || has_at_most(kMostPackedRows, product));
+}
+
+Card least_card(const Queue& queue) { return {queue.on_gpu ? cuda::kOldestCapability : 0}; }
+
+Card current_card(const Queue& queue) {
+  Card card;
+  queue.run([] {}, [&] { card = {cuda::current_device().compute_capability, settings().force_portable}; });
+  return card;
+}
+
+bool is_empty(const Problem& product) {
+  if (product.next != nullptr || product.last_out) return false;
+  if (product.kind == Kind::kWgrad && product.out.matrix().rows == 0) return true;
+  const bool for_each_group = product.kind == Kind::kWgrad || product.kind == Kind::kBgrad;
+  return (for_each_group ? product.groups.count : product.groups.rows) == 0 || product.output_width() == 0;
+}
+
+}  // namespace
+
+bool Backend::runs_on(const Card& card) const {
+  const int capability =
+      card.portable ? min_of(card.compute_capability, cuda::kOldestCapability) : card.compute_capability;
+  return capability >= oldest && capability <= newest;
+}
+
+std::span<const Backend> backends() { return kBackends; }
+
+const Backend* select(const Problem& product, const Card& card) {
+  if (!pays_whole(product)) return nullptr;
+  for (const Backend& backend : kBackends) {
+    if (backend.runs_on(card) && backend.takes(product)) return &backend;
+  }
+  return nullptr;
+}
+
+void run(Stage stage, const Problem& product) {
+  if (is_empty(product)) return;
+  const Queue& queue = stage.queue();
+  int64_t bytes = 0;
+  for (const Backend& backend : kBackends) {
+    if (backend.workspace != nullptr && (backend.oldest > 0) == queue.on_gpu)
+      bytes = max_of(bytes, backend.workspace(product));
+  }
+  void* workspace = Stage(stage).take<char>(bytes);
+  const Backend* backend = select(product, stage.runs() ? current_card(queue) : least_card(queue));
+  if (backend == nullptr) return fallback::run(stage, product);
+  if (stage.runs()) backend->run(queue.stream, product, workspace);
+}
+
+bool gathers_in_loader(const Queue& queue, const Problem& product) {
+  if (product.by_recipe) return false;
+  if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
+  if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
+  if (product.kind == Kind::kWgrad) return product.b.matrix().cols <= kWidestGatheringWgrad;
+  return product.product_width() <=
+         (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+}
+
+}  // namespace turnout::gemm

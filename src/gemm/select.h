@@ -1,0 +1,44 @@
+// Which backend takes a product. This is plain host code, so it is tested for every card without one.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/stage.h"
+#include "gemm/problem.h"
+
+namespace turnout::gemm {
+
+struct Card {
+  int compute_capability = 0;  // 90 for 9.0, and 0 for the CPU
+  bool portable = false;       // it is to run what the oldest card does
+};
+
+struct Backend {
+  const char* name;
+  int oldest;  // the compute capabilities that it runs on
+  int newest;
+  bool (*takes)(const Problem& product);
+  void (*run)(void* stream, const Problem& product, void* workspace);
+  // In bytes, if it needs any. That follows from shapes, types and options, and is asked of every product.
+  int64_t (*workspace)(const Problem& product) = nullptr;
+
+  bool runs_on(const Card& card) const;
+};
+
+// Those of this build, the preferred ones first.
+std::span<const Backend> backends();
+
+// None if no backend takes the product whole.
+const Backend* select(const Problem& product, const Card& card);
+
+// On the selected backend, or else through the fallback.
+void run(Stage stage, const Problem& product);
+
+// For a product whose `a` is gathered: whether it is to stay so, rather than be given a sorted copy.
+bool gathers_in_loader(const Queue& queue, const Problem& product);
+
+// Up to this many rows, a batched product leaves its right operand packed.
+inline constexpr int kMostPackedBatchRows = 128;
+
+}  // namespace turnout::gemm

@@ -1,0 +1,16 @@
+// The Hopper backend of the grouped products.
+#pragma once
+
+#include "gemm/problem.h"
+
+namespace turnout::gemm::sm90 {
+
+// It takes 16-bit and FP8 operands whose widths, strides and addresses are multiples of 16 bytes.
+bool takes(const Problem& product);
+void run(void* stream, const Problem& product, void* workspace);
+
+// For products that scale their steps.
+bool takes_scaled(const Problem& product);
+void run_scaled(void* stream, const Problem& product);
+
+}  // namespace turnout::gemm::sm90

@@ -1,0 +1,196 @@
+// The warps that fill the stages: one drives TMA, and two gather the rows of A, which TMA cannot do.
+// Rows past the end of a group arrive as zeros, so that a sum over rows never meets the next group's values.
+#pragma once
+
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "gemm/sm90/pipeline.cuh"
+
+namespace turnout::gemm::sm90 {
+
+__device__ __forceinline__ void prefetch_maps(const Params& params) {
+  if (!params.gathered) ptx::prefetch_tensormap(params.a_map);
+  ptx::prefetch_tensormap(params.b_maps[0]);
+  if (params.split_k || params.paired_gates) ptx::prefetch_tensormap(params.b_maps[1]);
+}
+
+// A box from `row` on and cut off at `end`, in a map made by map_ragged_rows.
+__device__ __forceinline__ int4 ragged_box(int end, int row, int column) {
+  return {column, cuda::kRaggedExtent - end + row, end, cuda::kRaggedExtent};
+}
+
+// Where a step lies along K: in which weight, in that weight, and in A.
+struct StepAlongK {
+  int part;
+  int in_weight;
+  int in_a;
+
+  __device__ __forceinline__ StepAlongK(const Params& params, const Tile& tile, int step) {
+    part = params.split_k && 2 * step >= tile.steps ? 1 : 0;
+    in_weight = (step - part * (tile.steps >> 1)) * kTileK;
+    in_a = part * params.fixed + in_weight;
+  }
+};
+
+// Which boxes of a stage a block loads, as bits. Of an operand that the cluster shares, each block loads
+// every other box for both.
+struct BoxDuties {
+  uint32_t alone;
+  uint32_t for_both;
+  uint32_t bytes;  // that arrive here, from either block
+
+  __device__ __forceinline__ BoxDuties(const Params& params, const Tile& tile) {
+    const uint32_t of_a = params.gathered || tile.height == 0 ? 0 : (tile.height > kBoxSide ? 0b11 : 0b01);
+    const uint32_t of_b = (tile.height == 0 ? 0 : (is_wide(params, tile.n) ? 0b1111 : 0b0011)) << kBoxesOfA;
+    const uint32_t shared = tile.shared == Shared::kA ? of_a : (tile.shared == Shared::kB ? of_b : 0);
+    alone = (of_a | of_b) & ~shared;
+    for_both = shared & (0b010101 << ptx::cluster_ctarank());
+    bytes = __popc(of_a | of_b) * kBoxBytes;
+  }
+
+  __device__ __forceinline__ void load(const StagePipeline& stage, int box, const cuda::TensorMap& map,
+                                       auto at) const {
+    if ((alone >> box & 1) != 0) ptx::tma_load(stage.box(box), map, at, stage.full_barrier());
+    if ((for_both >> box & 1) != 0)
+      ptx::tma_load_multicast(stage.box(box), map, at, stage.full_barrier(), 0b11);
+  }
+};
+
+// kStreams says that A is gathered, and that no other block is likely to want the same weights.
+template <bool kWgrad, bool kBKMajor, bool kStreams>
+__device__ __forceinline__ void load_step(const Params& params, const Tile& tile, const BoxDuties& duties,
+                                          int step, const StagePipeline& stage) {
+  ptx::mbarrier_arrive_expect_tx(stage.full_barrier(), duties.bytes);
+  const StepAlongK k(params, tile, step);
+  // A box of a wgrad's operand, from its line `line` on.
+  const auto summed_box = [&](int line) {
+    if constexpr (kBKMajor) {
+      return int3{tile.begin == tile.end ? -kTileK : tile.begin / 2 + step * kTileK, line, 0};
+    } else {
+      return ragged_box(tile.end, tile.begin + step * kTileK, line);
+    }
+  };
+#pragma unroll
+  for (int box = 0; box < (kStreams ? kNarrowTileN : kWideTileN) / kBoxSide; ++box) {
+    const bool paired = !kWgrad && params.paired_gates;
+    const int n = paired ? tile.n / 2 + box / 2 * kBoxSide : tile.n + box * kBoxSide;
+    if constexpr (kWgrad) {
+      duties.load(stage, kBoxesOfA + box, params.b_maps[0], summed_box(n));
+    } else {
+      const int3 at = kBKMajor ? int3{k.in_weight, n, tile.group} : int3{n, k.in_weight, tile.group};
+      const cuda::TensorMap& map = params.b_maps[paired ? box % 2 : k.part];
+      if constexpr (kStreams) {
+        ptx::tma_load_streaming(stage.box(kBoxesOfA + box), map, at, stage.full_barrier());
+      } else {
+        duties.load(stage, kBoxesOfA + box, map, at);
+      }
+    }
+  }
+#pragma unroll
+  for (int box = 0; box < (kStreams ? 0 : kBoxesOfA); ++box) {
+    const int m = tile.m + box * kBoxSide;
+    if constexpr (kWgrad) {
+      duties.load(stage, box, params.a_map, summed_box(m));
+    } else {
+      duties.load(stage, box, params.a_map, ragged_box(tile.end, m, k.in_a));
+    }
+  }
+}
+
+template <bool kWgrad, bool kBKMajor, bool kStreams = false>
+__device__ __forceinline__ void load_tile(const Params& params, const Tile& tile, StagePipeline& stage) {
+  const BoxDuties duties(params, tile);
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step, stage.advance()) {
+    stage.wait_until_empty();
+    if (ptx::elect_sync()) load_step<kWgrad, kBKMajor, kStreams>(params, tile, duties, step, stage);
+  }
+}
+
+template <bool kWgrad, bool kBKMajor>
+__device__ __forceinline__ void load_by_tma(const Params& params) {
+  StagePipeline stage(params);
+  TileQueue(params).for_each([&](const Tile& tile) { load_tile<kWgrad, kBKMajor>(params, tile, stage); });
+}
+
+// In a box, eight lanes copy a row, so a lane copies a chunk of rows l / 8 + 4i for each i.
+inline constexpr int kRowsPerLane = kBoxSide / 4;
+
+// The slots of a box's rows, -1 past the end of the group. The eight lanes of a row hold two each of their
+// sixteen.
+template <bool kInOrder>
+struct BoxSlots {
+  int32_t slots[2];
+
+  __device__ __forceinline__ BoxSlots(const Params& params, int first_row, int end) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 32 * half + lane_index() % 8 * 4 + lane_index() / 8;
+      slots[half] = row < end ? (kInOrder ? row : params.slots.order[row]) : -1;
+    }
+  }
+
+  __device__ __forceinline__ void share_tokens(const Params& params, uint32_t (&tokens)[kRowsPerLane]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t token = slots[half] < 0
+                                 ? UINT32_MAX
+                                 : static_cast<uint32_t>(slots[half]) / static_cast<uint32_t>(params.slots.k);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) tokens[8 * half + i] = __shfl_sync(kAllLanes, token, i, 8);
+    }
+  }
+};
+
+// Copies 64 columns of at least `rows` of 64 tokens into a box, swizzled as TMA would.
+__device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t (&tokens)[kRowsPerLane],
+                                           int first_column, uint32_t box, int rows) {
+  const int chunk = lane_index() % 8;
+  const int row = lane_index() / 8;
+  const int column = first_column + 8 * chunk;
+  const uint32_t token_limit = column < source.cols ? INT32_MAX : 0;
+  const uint16_t* start = static_cast<const uint16_t*>(source.data) + column;
+  const auto row_bytes = static_cast<uint32_t>(2 * source.row_stride);
+  const uint32_t targets[2] = {box + row * 128 + (chunk ^ row) * 16,
+                               box + (row + 4) * 128 + (chunk ^ (row + 4)) * 16};
+#pragma unroll
+  for (int i = 0; i < kRowsPerLane; ++i) {
+    if (i > 0 && (i & (i - 1)) == 0 && 4 * i >= rows) break;
+    ptx::cp_async_row_chunk(targets[i % 2] + i / 2 * 1024, start, tokens[i], row_bytes,
+                            tokens[i] < token_limit);
+  }
+}
+
+// A warp fills one box of A in every stage. The barrier, on which each lane arrives once its copies have
+// landed, is all that orders them before the wgmmas.
+// With kInOrder, the rows are sorted already.
+template <bool kWgrad, bool kFewRows = false, bool kInOrder = false>
+__device__ __forceinline__ void gather_tile(const Params& params, const Tile& tile, int box,
+                                            StagePipeline& stage) {
+  const int m = tile.m + box * kBoxSide;
+  const bool needed = box * kBoxSide < tile.height;
+  BoxSlots<kInOrder> ahead(params, kWgrad ? tile.begin : m, tile.end);
+  uint32_t tokens[kRowsPerLane];
+  if (!kWgrad) ahead.share_tokens(params, tokens);
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step, stage.advance()) {
+    if (kWgrad) {
+      ahead.share_tokens(params, tokens);
+      ahead = {params, tile.begin + (step + 1) * kTileK, tile.end};
+    }
+    const int column = kWgrad ? m : StepAlongK(params, tile, step).in_a;
+    stage.wait_until_empty();
+    if (needed)
+      gather_box(params.gathered, tokens, column, stage.box(box),
+                 kFewRows ? tile.height - box * kBoxSide : kBoxSide);
+    ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
+  }
+}
+
+template <bool kWgrad>
+__device__ __forceinline__ void load_by_gather(const Params& params, int box) {
+  StagePipeline stage(params);
+  TileQueue(params).for_each([&](const Tile& tile) { gather_tile<kWgrad>(params, tile, box, stage); });
+}
+
+}  // namespace turnout::gemm::sm90

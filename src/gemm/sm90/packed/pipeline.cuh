@@ -1,0 +1,110 @@
+// The kernel's argument, a block's shared memory, and the pipelines through which its warps hand each other
+// tiles and steps.
+#pragma once
+
+#include "cuda/tensor_map.h"
+#include "gemm/device/packed/epilogue.cuh"
+#include "gemm/device/packed/scales.cuh"
+#include "gemm/device/pipeline_state.cuh"
+
+namespace turnout::gemm::packed::sm90 {
+
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kRowWarps = 4;
+inline constexpr int kEpilogueWarps = kHalfChannels / kWarpSize;
+inline constexpr int kWarps = kConsumerWarps + kRowWarps + kEpilogueWarps + 2;
+inline constexpr int kHandedRows = 32;  // whose accumulators go to the epilogue at once
+inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxTilesAhead = 4;
+inline constexpr int kMinTileRows = 16;
+
+struct Launch {
+  cuda::TensorMap maps[2][2];  // of each product's codes, for each half of the channels
+  Params products[2];
+  bool whole_lines[2];
+  int32_t product_count;
+  int32_t tile_rows;
+  int32_t stages;
+  int32_t stage_bytes;
+  int32_t tiles_ahead;  // that a block may hold at once
+
+  __host__ __device__ __forceinline__ const GroupTable& groups() const { return products[0].groups; }
+};
+
+struct Job {
+  Tile tile;  // has no rows after the last
+  int product;
+  int group_rows;
+  int steps;
+  uint8_t lines_per_output;
+  // Of each half: the skew of its first channel's scales, and what each further channel adds to it.
+  uint8_t first_skew[2];
+  uint8_t skew_step[2];
+};
+
+// Eight rows of a step of x, in runs of 64 elements that have the 128-byte swizzle. Chunk c of a row holds
+// pair c % n of four pieces' elements, where a piece has n pairs: that is how four lanes hold the weights.
+template <typename Format>
+using EightRows = uint4[Format::kStepElements / 64][8][8];
+
+template <typename Format>
+struct Stage {
+  uint4 codes[kChannels][kPiecesPerStep];  // as TMA swizzles them
+  StepScales scales;
+  EightRows<Format> x[kMaxTileRows / 8];  // of which a stage has only the launch's tile_rows
+
+  static int bytes(int tile_rows) { return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Format>); }
+};
+
+// The stages follow it.
+struct alignas(1024) SharedMemory {
+  RowAccumulators accumulators[kHandedRows];
+  Job jobs[kMaxTilesAhead];
+  uint64_t stage_full[kMaxStages];
+  uint64_t stage_empty[kMaxStages];
+  uint64_t job_posted[kMaxTilesAhead];
+  uint64_t job_free[kMaxTilesAhead];
+  uint64_t accumulators_full[1];
+  uint64_t accumulators_empty[1];
+};
+
+__device__ __forceinline__ SharedMemory& shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return *reinterpret_cast<SharedMemory*>(dynamic_shared);
+}
+
+__device__ __forceinline__ void initialize_barriers() {
+  SharedMemory& shared = shared_memory();
+  const auto initialize = [](auto& barriers, int arrivals) {
+    if (lane_index() < sizeof(barriers) / sizeof(uint64_t))
+      ptx::mbarrier_init(ptx::shared_address(&barriers[lane_index()]), arrivals);
+  };
+  initialize(shared.stage_full, 1 + 2 * kWarpSize);  // the codes, and each lane that copies scales or rows
+  initialize(shared.stage_empty, kConsumerWarps);
+  initialize(shared.job_posted, 1);
+  initialize(shared.job_free, kWarps - 1);
+  initialize(shared.accumulators_full, kConsumerWarps * kWarpSize);
+  initialize(shared.accumulators_empty, kEpilogueWarps * kWarpSize);
+  ptx::fence_mbarrier_init();
+}
+
+template <typename Format>
+__device__ __forceinline__ Stage<Format>& stage_at(const Launch& launch, const PipelineState& stages) {
+  char* first = reinterpret_cast<char*>(&shared_memory() + 1);
+  return *reinterpret_cast<Stage<Format>*>(first + stages.index() * launch.stage_bytes);
+}
+
+// Calls body(job, its product's Params).
+template <typename Body>
+__device__ __forceinline__ void for_each_job(const Launch& launch, Body&& body) {
+  for (PipelineState jobs(launch.tiles_ahead);; jobs.advance()) {
+    jobs.wait(shared_memory().job_posted);
+    const Job& job = shared_memory().jobs[jobs.index()];
+    if (uniform(job.tile.rows) == 0) return;
+    body(job, launch.products[uniform(job.product)]);
+    __syncwarp();
+    jobs.arrive_once(shared_memory().job_free);
+  }
+}
+
+}  // namespace turnout::gemm::packed::sm90

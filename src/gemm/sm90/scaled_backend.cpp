@@ -1,0 +1,116 @@
+// The scaled products on the Hopper kernel.
+#include "cuda/device.h"
+#include "gemm/operands.h"
+#include "gemm/sm90/backend.h"
+#include "gemm/sm90/layouts.h"
+#include "gemm/sm90/params.h"
+
+namespace turnout::gemm::sm90 {
+namespace {
+
+bool is_fp8(const Matrix& matrix) { return size_of(matrix.dtype) == 1; }
+
+// An operand as the loader sees it, which is with 16-bit elements; or nothing, if FP8 values do not pair up.
+Matrix as_loaded(const Matrix& matrix) {
+  if (!is_fp8(matrix)) return matrix;
+  if (matrix.col_stride != 1 || matrix.cols % 2 != 0 || matrix.row_stride % 2 != 0) return {};
+  return {matrix.data, matrix.rows, matrix.cols / 2, matrix.row_stride / 2, 1, DType::kBFloat16};
+}
+
+MatrixStack as_loaded(const MatrixStack& stack) {
+  if (!is_fp8(stack.first)) return stack;
+  return {stack.stride % 2 == 0 ? as_loaded(stack.first) : Matrix{}, stack.count, stack.stride / 2};
+}
+
+MatrixStack stack_of_one(const Matrix& matrix) { return {matrix, 1, matrix.rows * matrix.row_stride}; }
+
+bool is_float32(const Matrix& matrix) { return matrix.dtype == DType::kFloat32; }
+
+bool can_write(const MatrixStack& out) {
+  return is_vectorizable(out.first) && out.stride % kVector == 0 &&
+         (is_float32(out.first) || cuda::is_mappable(out));
+}
+
+bool holds_for_whole_steps(const Scales& scales, const Matrix& a) {
+  return !scales.values || scales.values.first.col_stride == 0 || scales.depth_run >= a.cols ||
+         scales.depth_run % (is_fp8(a) ? 2 * kTileK : kTileK) == 0;
+}
+
+bool differs_within_half_tiles(const Scales& scales, int64_t columns) {
+  return scales.values && scales.values.first.row_stride != 0 && scales.line_run < columns &&
+         scales.line_run % kNarrowTileN != 0;
+}
+
+Params scaled_params(const Extents& extents, const Problem& product) {
+  const auto or_none = [](const Scales& scales) { return scales ? scales : Scales{}; };
+  return {.groups = product.groups,
+          .tiling = choose_tiling(extents, cuda::usable_sms()),
+          .fixed = static_cast<int32_t>(extents.fixed),
+          .n = static_cast<int32_t>(extents.n),
+          .zero_fill = product.epilogue.zero_fill,
+          .accumulate = product.epilogue.accumulate,
+          .out = product.out.data,
+          .bias = product.epilogue.bias,
+          .bias_in_vectors = loads_in_vectors(product.epilogue.bias, DType::kBFloat16),
+          .scaled = true,
+          .column_scales = differs_within_half_tiles(product.b.scales, extents.n),
+          .a_scales = or_none(product.a.scales),
+          .b_scales = or_none(product.b.scales),
+          .first_blocks = product.first_blocks};
+}
+
+// [lines, depth]
+MatrixStack wgrad_lines(const Operand& operand) {
+  return stack_of_one(as_loaded(operand.matrix().transposed()));
+}
+
+bool takes_wgrad(const Problem& product) {
+  const auto can_read = [](const Operand& operand) {
+    return cuda::is_mappable(wgrad_lines(operand)) &&
+           holds_for_whole_steps(operand.scales, operand.matrix().transposed());
+  };
+  // No recipe multiplies two gradients.
+  const bool both_e5m2 = product.a.dtype() == DType::kFloat8E5M2 && product.b.dtype() == DType::kFloat8E5M2;
+  return !both_e5m2 && can_read(product.a) && can_read(product.b) &&
+         can_write(as_stored(product.out.data, is_k_major(product.out.data)));
+}
+
+// Results are stored along N.
+void run_wgrad(void* stream, const Problem& product) {
+  const Extents extents{
+      product.groups.count, product.groups.rows, product.a.matrix().cols, product.b.matrix().cols, true,
+      kScaledOperandBoxes};
+  Params params = scaled_params(extents, product);
+  params.a_map = cuda::map_stack(wgrad_lines(product.a));
+  params.b_maps[0] = cuda::map_stack(wgrad_lines(product.b));
+  if (!is_float32(params.out.first)) params.out_map = cuda::map_stack(params.out, kWarpRows);
+  launch_scaled_wgrad(stream, params, product.a.dtype(), product.b.dtype());
+}
+
+}  // namespace
+
+bool takes_scaled(const Problem& product) {
+  if (product.kind == Kind::kWgrad) return takes_wgrad(product);
+  const Matrix& x = product.a.matrix();
+  const bool k_major = is_k_major(product.b.data);
+  return (k_major || !is_fp8(x)) && cuda::is_mappable(as_loaded(x)) &&
+         cuda::is_mappable(as_loaded(as_stored(product.b.data, k_major))) &&
+         can_write(stack_of_one(product.out.matrix())) && holds_for_whole_steps(product.a.scales, x) &&
+         holds_for_whole_steps(product.b.scales, x);
+}
+
+void run_scaled(void* stream, const Problem& product) {
+  if (product.kind == Kind::kWgrad)
+    return run_wgrad(stream, is_k_major(product.out.data) ? transposed(product) : product);
+  const Matrix x = as_loaded(product.a.matrix());
+  const Matrix& out = product.out.matrix();
+  Params params = scaled_params(
+      {product.groups.count, product.groups.rows, x.cols, out.cols, false, kScaledOperandBoxes}, product);
+  const bool k_major = is_k_major(product.b.data);
+  params.a_map = cuda::map_ragged_rows(x);
+  params.b_maps[0] = cuda::map_stack(as_loaded(as_stored(product.b.data, k_major)));
+  if (!is_float32(out)) params.out_map = cuda::map_ragged_rows(out, kWarpRows);
+  launch_scaled_fprop_or_dgrad(stream, params, product.a.dtype(), product.b.dtype(), k_major);
+}
+
+}  // namespace turnout::gemm::sm90

@@ -1,0 +1,192 @@
+// The two warpgroups that multiply in a scaled product. Each owns 64 rows of a tile.
+//
+// For each K step and each 128 columns, the tensor cores give a partial sum that is scaled and added to the
+// total in float32. That also keeps the FP8 tensor cores, which add with fewer bits, to 128 terms. A
+// warpgroup cannot multiply while it adds, so the other one fills that time. The totals and the partial sum
+// leave no registers for a staged tile: results wait in shared memory, and leave from there by TMA.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "gemm/sm90/bias.cuh"
+#include "gemm/sm90/epilogue_store.cuh"
+#include "gemm/sm90/loaders.cuh"
+#include "gemm/sm90/scales.cuh"
+
+namespace turnout::gemm::sm90 {
+
+template <typename A, typename B, bool kWgrad, bool kBKMajor>
+class ScaledConsumer {
+ public:
+  static constexpr bool kScaled = true;
+  static constexpr bool kIsFp8 = !std::is_same_v<A, BFloat16>;
+  static constexpr int kStepDepth = kIsFp8 ? 2 * kTileK : kTileK;
+
+  __device__ __forceinline__ ScaledConsumer(const Params& params, int warp, const StagePipeline& stages)
+      : params_(params), warp_(warp), stage_(stages) {}
+
+  __device__ __forceinline__ void run() {
+    for (TileQueue tiles(params_);; tiles.release()) {
+      const Tile tile = tiles.wait();
+      if (tile.steps == Tile::kNoMore) break;
+      if (tile.height <= warpgroup() * kBoxSide) {
+        stage_.pass(tile.steps);
+      } else if (is_wide(params_, tile.n)) {
+        multiply<kWideTileN>(tile);
+      } else {
+        multiply<kNarrowTileN>(tile);
+      }
+    }
+    ptx::bulk_wait();
+  }
+
+ private:
+  using Partial = Accumulators<kHalfColumns>;
+
+  __device__ __forceinline__ int warpgroup() const { return warp_ / 4; }
+
+  template <int kColumns>
+  __device__ __forceinline__ void multiply(const Tile& tile) {
+    const Strip strip = strip_of(tile, warp_);
+    const LaneColumns columns(params_);
+    const TileBias<BFloat16> bias(params_, columns, strip, !kWgrad);
+    Accumulators<kColumns> accumulators{};
+    if (params_.column_scales) {
+      add_steps<true>(accumulators, tile.steps);
+    } else {
+      add_steps<false>(accumulators, tile.steps);
+    }
+
+    const uint32_t staging = ptx::shared_address(scaled_memory().results[warp_]);
+    ptx::bulk_wait_for_reads();
+    if (!kWgrad && params_.bias) {
+      bias.stage(staging);
+      add_staged_bias(accumulators, staging);
+    }
+    const DType dtype = params_.out.first.dtype;
+    if (dtype == DType::kFloat32)
+      return store_floats<false, true>(params_, strip, accumulators,
+                                       params_.out[strip.group].template at<float>(0));
+    __syncwarp();
+    if (dtype == DType::kBFloat16) {
+      stage_results<BFloat16>(accumulators, staging);
+    } else {
+      stage_results<Float16>(accumulators, staging);
+    }
+    store_results<kColumns>(strip, staging);
+  }
+
+  template <bool kColumnScales, int kColumns>
+  __device__ __forceinline__ void add_steps(Accumulators<kColumns>& accumulators, int steps) {
+    constexpr int kHalves = kColumns / kHalfColumns;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stage_.advance()) {
+      const StageScales& scales = scaled_memory().scales[stage_.index()];
+      const uint32_t row_scales = ptx::shared_address(scales.a) + 4 * (warp_ * kWarpRows + lane_index() / 4);
+      const uint32_t column_scales = ptx::shared_address(scales.b);
+      stage_.wait_until_full();
+      const float rows[2] = {ptx::ld_shared_f32(row_scales), ptx::ld_shared_f32(row_scales + 4 * 8)};
+      const float halves[2] = {ptx::ld_shared_f32(column_scales), ptx::ld_shared_f32(column_scales + 4)};
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        Partial partial;
+        issue(partial, half);
+        cute::warpgroup_wait<0>();
+        ptx::pin(partial.values);
+        float* total = accumulators.values + half * kHalfColumns / 2;
+        if constexpr (kColumnScales)
+          add(total, partial, {rows[0], rows[1]}, column_scales + 4 * kHalfColumns * half);
+        if (half == kHalves - 1) release_stage();
+        if constexpr (!kColumnScales) add(total, partial, {rows[0] * halves[half], rows[1] * halves[half]});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void release_stage() const {
+    __syncwarp();  // all lanes have their scales
+    stage_.release(stage_.index());
+  }
+
+  // A K step is four instructions of 32 bytes along each row, or of 16 rows. Descriptors count in 16 bytes.
+  __device__ __forceinline__ void issue(Partial& partial, int half) const {
+    constexpr int kAdvanceB = (kBKMajor ? 32 : 16 * 128) / 16;
+    const uint64_t a = ptx::matrix_descriptor(stage_.box(warpgroup()), kBoxBytes);
+    const uint64_t b =
+        ptx::matrix_descriptor(stage_.box(kBoxesOfA + half * kHalfColumns / kBoxSide), kBoxBytes);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if constexpr (kIsFp8) {
+        ptx::wgmma_fp8<A, B>(partial.values, a + 2 * k, b + k * kAdvanceB, k > 0);
+      } else {
+        ptx::wgmma<A, true, kBKMajor>(partial.values, a + 2 * k, b + k * kAdvanceB, k > 0);
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  __device__ __forceinline__ static void add(float* total, const Partial& partial, float2 rows) {
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) {
+      total[i] = fmaf(partial.values[i], i % 4 < 2 ? rows.x : rows.y, total[i]);
+      cute::warpgroup_fence_operand(total[i]);
+    }
+  }
+
+  __device__ __forceinline__ static void add(float* total, const Partial& partial, float2 rows,
+                                             uint32_t column_scales) {
+#pragma unroll
+    for (int j = 0; j < kHalfColumns / 16; ++j) {
+      float columns[4];
+      cuda::unpack_vector<float>(ptx::ld_shared_v4(column_scales + (4 * j + lane_index() % 4) * 16), columns);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float scale = (i % 4 < 2 ? rows.x : rows.y) * columns[i / 4 * 2 + i % 2];
+        total[8 * j + i] = fmaf(partial.values[8 * j + i], scale, total[8 * j + i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 2; ++i) cute::warpgroup_fence_operand(total[i]);
+  }
+
+  template <typename T, int kColumns>
+  __device__ __forceinline__ static void stage_results(const Accumulators<kColumns>& accumulators,
+                                                       uint32_t staging) {
+    const int lane = lane_index();
+    const uint32_t row = staging + lane % 16 * 128;
+#pragma unroll
+    for (int j = 0; j < kColumns / 16; ++j) {
+      const auto pair = [&](int i) {
+        return cuda::pack_pair<T>(accumulators.values[8 * j + 2 * i], accumulators.values[8 * j + 2 * i + 1]);
+      };
+      const uint32_t swizzled_chunk = (j % 4 * 2 + lane / 16) ^ (lane % 8);
+      ptx::stmatrix_x4<false>(row + j / 4 * kResultBoxBytes + 16 * swizzled_chunk, pair(0), pair(1), pair(2),
+                              pair(3));
+    }
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void store_results(const Strip& strip, uint32_t staging) const {
+    ptx::fence_proxy_async();
+    __syncwarp();
+    if (!ptx::elect_sync() || strip.rows <= 0) return;
+#pragma unroll
+    for (int box = 0; box < kColumns / kBoxSide; ++box) {
+      const int column = strip.column + box * kBoxSide;
+      if constexpr (kWgrad) {
+        ptx::tma_store(params_.out_map, int3{column, strip.row, strip.group},
+                       staging + box * kResultBoxBytes);
+      } else {
+        ptx::tma_store(params_.out_map, ragged_box(strip.row + strip.rows, strip.row, column),
+                       staging + box * kResultBoxBytes);
+      }
+    }
+    ptx::bulk_commit();
+  }
+
+  const Params& params_;
+  const int warp_;
+  StagePipeline stage_;
+};
+
+}  // namespace turnout::gemm::sm90

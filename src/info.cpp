@@ -1,0 +1,33 @@
+// What the library says about itself.
+#include <string>
+
+#include "core/parallel.h"
+#include "core/settings.h"
+#include "cuda/device.h"
+#include "gemm/select.h"
+
+using namespace turnout;
+
+const char* turnout_version() { return TURNOUT_VERSION; }
+
+const char* turnout_info() {
+  thread_local std::string text;
+  const turnout_status status = guarded("turnout_info", [] {
+    text = "version: " TURNOUT_VERSION "\ncompiler: " TURNOUT_COMPILER "\n";
+    text += "cpu threads: " + std::to_string(num_threads()) + "\nbackends:";
+    for (const gemm::Backend& backend : gemm::backends())
+      text.append(text.ends_with(':') ? " " : ", ").append(backend.name);
+    if constexpr (kWithCuda) {
+      text += '\n';
+      text += cuda::describe_devices([](int capability) {
+        for (const gemm::Backend& backend : gemm::backends()) {
+          if (backend.runs_on({capability, settings().force_portable})) return backend.name;
+        }
+        return "no";
+      });
+    } else {
+      text += " (built without a CUDA toolkit)\n";
+    }
+  });
+  return status == TURNOUT_OK ? text.c_str() : turnout_last_error();
+}

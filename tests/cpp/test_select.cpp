@@ -1,0 +1,115 @@
+// Which backend each card gets for each kind of product. No GPU is needed: nothing is read or launched.
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "gemm/select.h"
+
+namespace turnout::gemm {
+namespace {
+
+constexpr int kExperts = 8;
+constexpr int kWidth = 256;
+constexpr Queue kGpu{.on_gpu = true};
+
+alignas(256) uint32_t never_read[1];
+
+MatrixStack stack(DType dtype, int64_t count, int64_t rows, int64_t cols) {
+  return {Matrix::packed(never_read, dtype, rows, cols), count, rows * cols};
+}
+
+Problem fprop(int mean_rows, DType dtype = DType::kBFloat16, int in = kWidth, int out = kWidth) {
+  const int rows = mean_rows * kExperts;
+  return {.groups = {.count = kExperts, .rows = rows, .progress = never_read},
+          .a = {.data = stack(dtype, 1, rows, in), .gathered = true},
+          .b = {stack(dtype, kExperts, in, out)},
+          .out = {stack(dtype, 1, rows, out)}};
+}
+
+const quant::QuantizedTensor kMxFp4{.format = {quant::Family::kMxFp4},
+                                    .parts = kExperts,
+                                    .rows = kWidth,
+                                    .cols = kWidth,
+                                    .row = {.present = true,
+                                            .codes = stack(DType::kUInt8, kExperts, kWidth, kWidth / 2),
+                                            .scales = stack(DType::kUInt8, kExperts, kWidth, kWidth / 32)}};
+
+Problem packed(int mean_rows) {
+  Problem product = fprop(mean_rows);
+  product.b.quantized = &kMxFp4;
+  product.b.transposed = true;
+  return product;
+}
+
+std::string choice(const Problem& product, const Card& card) {
+  const Backend* backend = select(product, card);
+  return backend != nullptr ? backend->name : "fallback";
+}
+
+TEST(Select, TheCpuTakesPlainProductsAndLeavesFormatsToTheFallback) {
+  EXPECT_EQ(choice(fprop(100), {}), "cpu");
+  EXPECT_EQ(choice(fprop(100, DType::kFloat32, 21), {}), "cpu");
+  EXPECT_EQ(choice(packed(1), {}), "fallback");
+}
+
+TEST(Select, WideProductsOfManyRowsGetACopy) {
+  EXPECT_TRUE(gathers_in_loader(kGpu, fprop(1000, DType::kBFloat16, kWidth, 1792)));
+  EXPECT_FALSE(gathers_in_loader(kGpu, fprop(1000, DType::kBFloat16, kWidth, 1800)));
+  EXPECT_TRUE(gathers_in_loader(kGpu, fprop(64, DType::kBFloat16, kWidth, 1800)));
+  EXPECT_TRUE(gathers_in_loader({}, fprop(1000, DType::kBFloat16, kWidth, 1800)));
+}
+
+class SelectOnGpu : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (!kWithCuda) GTEST_SKIP() << "this build has no GPU backend";
+  }
+
+  const Card card{GetParam()};
+  const bool is_hopper = GetParam() == 90;
+  const std::string best = is_hopper ? "hopper" : "portable";
+};
+
+TEST_P(SelectOnGpu, HopperTakesAlignedHalves) {
+  EXPECT_EQ(choice(fprop(100), card), best);
+  EXPECT_EQ(choice(fprop(100, DType::kFloat16), card), best);
+  EXPECT_EQ(choice(fprop(100, DType::kFloat32), card), "portable");
+  EXPECT_EQ(choice(fprop(100, DType::kBFloat16, 21), card), "portable");
+  EXPECT_EQ(choice(fprop(100), {GetParam(), true}), "portable");
+}
+
+TEST_P(SelectOnGpu, WeightsStayPackedForFewRows) {
+  EXPECT_EQ(choice(packed(256), card), best);
+  EXPECT_EQ(choice(packed(257), card), "fallback");
+  Problem product = packed(257);
+  product.batch_invariant = true;
+  EXPECT_EQ(choice(product, card), best);
+  product.by_recipe = true;
+  EXPECT_EQ(choice(product, card), "fallback");
+}
+
+TEST_P(SelectOnGpu, OnlyHopperOverlapsTwoProductsOfFewRows) {
+  for (const int rows : {64, 65}) {
+    const Problem down = fprop(rows);
+    Problem up = fprop(rows);
+    up.epilogue = {.finish = Finish::kActivate, .activation = {.gated = false}};
+    up.next = &down;
+    EXPECT_EQ(choice(up, card), is_hopper && rows == 64 ? "hopper" : "fallback");
+  }
+}
+
+TEST_P(SelectOnGpu, Fp8CodesAreActivatedInAPassOfTheirOwn) {
+  Problem product = fprop(100, DType::kFloat8E4M3);
+  product.a.gathered = false;
+  product.b.data = product.b.data.transposed();
+  product.out.data.first.dtype = DType::kBFloat16;
+  EXPECT_EQ(choice(product, card), best);
+  product.epilogue.finish = Finish::kActivate;
+  EXPECT_EQ(choice(product, card), "fallback");
+}
+
+INSTANTIATE_TEST_SUITE_P(Cards, SelectOnGpu, testing::Values(80, 86, 89, 90, 100, 120),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace turnout::gemm
