@@ -136,11 +136,32 @@ def test_known_gates_are_fused(name, options):
 
 
 @pytest.mark.parametrize("name", ["Qwen3MoeExperts", "NemotronHExperts", "DeepseekV4Experts"])
-@pytest.mark.parametrize("act_fn", ["swish", "gelu", "gelu_python", "gelu_new", "relu", "relu2", "sigmoid"])
+@pytest.mark.parametrize("act_fn", ["swish", "gelu", "gelu_python", "quick_gelu", "relu", "relu2", "sigmoid"])
 def test_other_activations(name, act_fn, device):
     module = build(name)
     module.act_fn = ACT2FN[act_fn]
     assert_matches(module, "eager", device)
+
+
+@pytest.mark.parametrize(
+    "act_fn", ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
+)
+@pytest.mark.parametrize(
+    ("name", "fused"), [("Gemma4TextExperts", "geglu_tanh"), ("NemotronHExperts", "gelu_tanh")]
+)
+def test_every_spelling_of_the_tanh_gelu_is_fused(name, fused, act_fn, device):
+    module = build(name)
+    module.act_fn = ACT2FN[act_fn]
+    assert fused_options(module)["activation"] == fused
+    assert_matches(module, "eager", device)
+
+
+def test_gemma_4_is_fused_as_it_is_configured():
+    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "moe_intermediate_size": WIDTH}
+    module = type(build("Gemma4TextExperts"))(transformers.Gemma4TextConfig(**sizes))
+    assert fused_options(module) == {"activation": "geglu_tanh", "interleaved": False}
+    module.act_fn.act = functools.partial(nn.functional.gelu, approximate="none")
+    assert fused_options(module) is None
 
 
 @pytest.mark.parametrize("name", _private.NAMES)
@@ -212,8 +233,9 @@ def test_a_changed_gate_is_called_and_not_replaced(change, device, monkeypatch):
 
 
 def test_compiled_modules_keep_their_own_gates():
-    modules = [build(name) for name in ("GptOssExperts", "Qwen3MoeExperts", "Qwen3MoeExperts")]
+    modules = [build(name) for name in ("GptOssExperts", *["Qwen3MoeExperts"] * 4)]
     modules[2].act_fn = nn.Tanh()
+    modules[3].act_fn, modules[4].act_fn = ACT2FN["gelu_pytorch_tanh"], ACT2FN["gelu_python_tanh"]
     for module in modules:
         module.config = types.SimpleNamespace(_experts_implementation="turnout")
     inputs = random_inputs()

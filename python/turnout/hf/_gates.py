@@ -8,7 +8,7 @@ numbers that we expect of it.
 import functools
 import math
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,15 +39,19 @@ _GATES = {
     "MiniMaxM3VLExperts._apply_gate": _Gate("swiglu_alpha", "swiglu_limit"),
     "OpenAIPrivacyFilterExperts._apply_gate": _Gate("alpha", "limit"),
 }
+_CALLS_ACT = "act"  # The module's `act` attribute decides.
 _ACTIVATIONS = {
     "torch:silu": "silu",
     "torch:SiLU.forward": "silu",
     "torch:ReLU.forward": "relu",
     "transformers:SiLUActivation.forward": "silu",
-    "transformers:GELUActivation.forward": "gelu",
+    **{f"transformers:{kind}GELUActivation.forward": "gelu_tanh" for kind in ("New", "Fast", "Accurate")},
+    "transformers:GELUTanh._gelu_tanh_python": "gelu_tanh",
+    "transformers:GELUTanh.forward": _CALLS_ACT,
+    "transformers:GELUActivation.forward": _CALLS_ACT,
     "transformers:ReLUSquaredActivation.forward": "relu2",
 }
-_GATED_FORM = {"silu": "swiglu", "gelu": "geglu"}
+_GATED_FORM = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 @torch.compiler.assume_constant_result
@@ -108,8 +112,13 @@ def _activation(act_fn: object) -> str | None:
         if any(len(hook) for hook in hooks) or type(act_fn).__call__ is not nn.Module.__call__:
             return None
         name = _activation(_method(act_fn, "forward"))
-        return None if name == "gelu" and act_fn.act is not F.gelu else name
-    return _ACTIVATIONS.get(_origin(act_fn)) if isinstance(act_fn, FunctionType) else None
+        return _activation(act_fn.act) if name == _CALLS_ACT else name
+    if isinstance(act_fn, functools.partial):
+        return "gelu_tanh" if act_fn.func is F.gelu and act_fn.keywords == {"approximate": "tanh"} else None
+    function = act_fn.__func__ if isinstance(act_fn, MethodType) else act_fn
+    if isinstance(function, FunctionType):
+        return _ACTIVATIONS.get(_origin(function))
+    return "gelu" if function is F.gelu else None
 
 
 def fused_options(module: nn.Module) -> dict[str, Any] | None:
