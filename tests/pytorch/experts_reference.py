@@ -16,7 +16,7 @@ UNGATED = {
     "relu": F.relu,
     "relu2": lambda v: F.relu(v) ** 2,
 }
-ACTIVATIONS = [name for name in [*GATED, *UNGATED] if "tanh" not in name]
+ACTIVATIONS = [*GATED, *UNGATED]
 
 
 def activate(h, activation, alpha, limit, interleaved):
