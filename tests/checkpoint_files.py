@@ -1,4 +1,4 @@
-"""Writes small checkpoints in the four layouts, and decodes them by the layouts' own formulas, in NumPy."""
+"""Writes small checkpoints in each layout, and decodes them by the layouts' own formulas, in NumPy."""
 
 import json
 
@@ -6,7 +6,22 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-LAYOUTS = ["gpt_oss", "modelopt", "compressed_tensors", "deepseek"]
+# The name of the scales and the values that share one. None is the whole axis.
+FP8 = {
+    "deepseek": ("weight_scale_inv", 128, 128),
+    "deepseek_own": ("scale", 128, 128),
+    "fp8_blocks": ("weight_scale", 128, 128),
+    "fp8_groups": ("weight_scale", 1, 128),
+    "fp8_rows": ("weight_scale", 1, None),
+    "fp8_tensor": ("weight_scale", None, None),
+}
+# The names of the codes and the scales, and the types of the two.
+MX = {
+    "deepseek_v4": ("weight", "scale", np.int8, ml_dtypes.float8_e8m0fnu),
+    "mxfp4_packed": ("weight_packed", "weight_scale", np.uint8, np.uint8),
+    "mxfp8": ("weight", "weight_scale_inv", ml_dtypes.float8_e4m3fn, np.uint8),
+}
+LAYOUTS = ["gpt_oss", "modelopt", "compressed_tensors", *FP8, *MX]
 EXPERTS, HIDDEN, PREFIX = 3, 160, "model.layers.1.mlp.experts."
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -17,11 +32,23 @@ def unpack(codes):
 
 def projection(layout, rows, cols, random):
     """One projection's tensors, and its float32 values [rows, cols]."""
-    if layout == "deepseek":
+    if layout in FP8:
+        name, high, wide = FP8[layout][0], FP8[layout][1] or rows, FP8[layout][2] or cols
         codes = random.normal(0, 50, (rows, cols)).astype(ml_dtypes.float8_e4m3fn)
-        scale = random.uniform(1e-3, 2e-3, (-(-rows // 128), -(-cols // 128))).astype(np.float32)
-        spread = scale.repeat(128, 0).repeat(128, 1)[:rows, :cols]
-        return {"weight": codes, "weight_scale_inv": scale}, codes.astype(np.float32) * spread
+        scale = random.uniform(1e-3, 2e-3, (-(-rows // high), -(-cols // wide))).astype(np.float32)
+        spread = scale.repeat(high, 0).repeat(wide, 1)[:rows, :cols]
+        scale = scale.reshape(1) if layout == "fp8_tensor" else scale
+        return {"weight": codes, name: scale}, codes.astype(np.float32) * spread
+    if layout in MX:
+        codes_name, scale_name, code_type, scale_type = MX[layout]
+        scale = random.integers(120, 124, size=(rows, cols // 32), dtype=np.uint8)
+        if layout == "mxfp8":
+            codes = random.normal(0, 3, (rows, cols)).astype(code_type)
+        else:
+            codes = random.integers(256, size=(rows, cols // 2), dtype=np.uint8)
+        values = codes.astype(np.float32) if layout == "mxfp8" else unpack(codes)
+        tensors = {codes_name: codes.view(code_type), scale_name: scale.view(scale_type)}
+        return tensors, np.ldexp(values, scale.repeat(32, 1).astype(int) - 127)
     codes = random.integers(256, size=(rows, cols // 2), dtype=np.uint8)
     scale = random.uniform(1, 8, (rows, cols // 16)).astype(ml_dtypes.float8_e4m3fn)
     spread, factor = scale.astype(np.float32).repeat(16, 1), np.float32(random.uniform(100, 300))
@@ -59,6 +86,19 @@ def make_layer(layout, width=128, names=("gate_proj", "up_proj", "down_proj")):
             values[name].append(decoded.T)
     *ups, down = (np.stack(matrices) for matrices in values.values())
     return tensors, {"w_up": np.concatenate(ups, -1), "w_down": down}
+
+
+def fuse(tensors, in_out=False):
+    """Each layer's tensors joined as `gate_up_proj`, `gate_up_proj_scale_inv` and so on."""
+    fused = {name: t for name, t in tensors.items() if ".experts." not in name}
+    for name in [name for name in tensors if ".experts.0.down_proj." in name]:
+        prefix, _, last = name.partition("0.down_proj.")
+        count = sum(key.startswith(prefix) and key.endswith(f".down_proj.{last}") for key in tensors)
+        for joined, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+            each = [np.concatenate([tensors[f"{prefix}{e}.{p}.{last}"] for p in parts]) for e in range(count)]
+            stack = np.stack(each)
+            fused[prefix + joined + last.removeprefix("weight")] = stack.mT.copy() if in_out else stack
+    return fused
 
 
 def save_shards(tensors, folder, shards=2):

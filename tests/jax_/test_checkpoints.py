@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import turnout.jax as tj
-from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, make_layer, save_shards
+from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, fuse, make_layer, save_shards
 from tests.jax_.checks import assert_close, integers, normal
 
 VERSION_1 = Path(__file__).parents[1] / "pytorch/data/quantized_v1.safetensors"
@@ -21,6 +21,16 @@ def test_a_layer_loads_exactly_and_runs(device, layout, tmp_path):
         np.testing.assert_array_equal(loaded[name].dequantize() if name[0] == "w" else loaded[name], want)
     tokens = normal(21, HIDDEN), integers(0, EXPERTS, 21, 2), normal(21, 2)
     assert_close(tj.experts(*tokens, **loaded), tj.experts(*tokens, **loaded | values), roundings=4)
+
+
+def test_a_pair_fused_tensors_and_a_configured_activation_under_jit(cpu, tmp_path):
+    tokens = normal(21, HIDDEN), integers(0, EXPERTS, 21, 2), normal(21, 2)
+    (tmp_path / "config.json").write_text('{"hidden_act": "swigluoai", "swiglu_limit": 0.5}')
+    pair, fused = make_layer("deepseek", 96), make_layer("deepseek")
+    for tensors, values in (pair, (fuse(fused[0], in_out=True), fused[1])):
+        layer = tj.load_experts(save_shards(tensors, tmp_path), 1, dtype=jnp.float32)
+        got = jax.jit(lambda layer: tj.experts(*tokens, **layer))(layer)
+        assert_close(got, tj.experts(*tokens, **values, activation="swiglu_oai", limit=0.5), roundings=4)
 
 
 def test_experts_load_onto_their_shards(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, PREFIX, make_layer, save_shards
+from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, PREFIX, fuse, make_layer, save_shards
 from tests.pytorch.checks import assert_close
 from turnout.torch import experts, load_experts
 
@@ -99,13 +99,131 @@ def test_shards_load_with_no_index_and_other_layers_shards_need_not_exist(tmp_pa
     assert_exact(load_experts(tmp_path, 1), values)
 
 
+@pytest.mark.parametrize("in_out", [False, True])
+@pytest.mark.parametrize("layout", ["deepseek", "fp8_rows", "mxfp8"])
+def test_fused_tensors_in_either_order_of_axes(layout, in_out, saved):
+    tensors, values = make_layer(layout)
+    fused = fuse(tensors, in_out)
+    assert_exact(load_experts(saved(fused), 1), values)
+    assert_exact(load_experts(saved(fused), 1, experts=range(1, 3)), {k: v[1:] for k, v in values.items()})
+    for name in fused:
+        with pytest.raises(ValueError, match=f"{re.escape(name.split('_scale')[0])}.* is missing"):
+            load_experts(saved({key: tensor for key, tensor in fused.items() if key != name}), 1)
+        with pytest.raises(ValueError, match="must have"):
+            load_experts(saved(fused | {name: fused[name][:2]}), 1)
+
+
+def run_layer(layer, **options):
+    torch.manual_seed(0)
+    weights, ids = torch.rand(9, EXPERTS).topk(2)
+    return experts(3 * torch.randn(9, HIDDEN), ids, weights, **layer, **options)
+
+
+@pytest.fixture
+def configured(saved, tmp_path):
+    """The layer as a folder with that configuration gives it, and its weights alone."""
+
+    def load(config, names=("gate_proj", "up_proj", "down_proj")):
+        saved(make_layer("mxfp8", 32, names)[0])
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        layer = load_experts(tmp_path, 1, dtype=torch.float32)
+        assert load_experts(tmp_path / "model.safetensors", 1).get("defaults") == layer.get("defaults")
+        return layer, {name: layer[name] for name in ("w_up", "w_down")}
+
+    return load
+
+
+OAI = {"hidden_act": "swigluoai", "swiglu_alpha": 1.3, "swiglu_limit": 2}
+OAI_OPTIONS = {"activation": "swiglu_oai", "alpha": 1.3, "limit": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "given", "meant"),
+    [
+        (OAI, {}, OAI_OPTIONS),
+        ({"text_config": OAI}, {}, OAI_OPTIONS),
+        (OAI | {"hidden_act": "silu"}, {}, OAI_OPTIONS),  # As transformers saves MiniMax-M3.
+        (OAI, {"activation": "swiglu_oai"}, OAI_OPTIONS),
+        (OAI, {"limit": 1}, OAI_OPTIONS | {"limit": 1}),
+        (OAI, {"activation": "swiglu"}, {}),
+        ({"hidden_act": "silu", "swiglu_limit": 2.0}, {}, {"limit": 2}),
+        ({"swiglu_limit": 2.0}, {"limit": 1}, {"limit": 1}),
+        ({"hidden_activation": "gelu"}, {}, {"activation": "geglu"}),
+        ({"hidden_activation": "gelu_pytorch_tanh"}, {}, {"activation": "geglu_tanh"}),
+        ({"text_config": {"model_type": "llama4_text"}}, {}, {"weight_inputs": True}),
+        ({"hidden_act": "xielu"}, {"activation": "geglu"}, {"activation": "geglu"}),
+        ({"swiglu_limits": [0, 7]}, {"limit": 2}, {"limit": 2}),
+    ],
+)
+def test_the_configuration_gives_the_options_that_the_caller_does_not(configured, config, given, meant):
+    layer, weights = configured(config)
+    assert torch.equal(run_layer(layer, **given), run_layer(weights, **meant))
+
+
+def test_the_configuration_gives_an_activation_with_no_gate_and_it_compiles(configured):
+    layer, weights = configured({"mlp_hidden_act": "relu2"}, ("up_proj", "down_proj"))
+    inputs = torch.randn(9, HIDDEN), torch.zeros(9, 1).long(), torch.ones(9, 1)
+    compiled = torch.compile(lambda *inputs: experts(*inputs, **layer), fullgraph=True, backend="eager")
+    assert torch.equal(compiled(*inputs), experts(*inputs, **weights, activation="relu2"))
+
+
+@pytest.mark.parametrize("config", [{"hidden_act": "silu", "swiglu_limit": 0}, {"swiglu_limits": [7, 0]}])
+def test_plain_swiglu_adds_no_keyword(configured, config):
+    assert configured(config)[0].keys() == {"w_up", "w_down"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"hidden_act": "xielu"},
+        {"hidden_act": "relu"},
+        {"swiglu_limit": "7"},
+        {"swiglu_limits": [0, 7]},
+        {"mlp_gate_softcap": 30},
+    ],
+)
+def test_an_activation_that_turnout_lacks_is_refused_by_name(configured, config):
+    ((key, value),) = config.items()
+    with pytest.raises(ValueError, match=re.escape(f"configuration has {key} {value!r}")):
+        run_layer(configured(config)[0])
+
+
+@pytest.mark.parametrize("evidence", ["config", "index", "router", "its name"])
+def test_a_shard_that_ends_before_the_last_expert_is_refused(evidence, tmp_path):
+    tensors, values = make_layer("modelopt", 32)
+    shard = tmp_path / ("part" if evidence in ("config", "index") else "model-00001-of-00002.safetensors")
+    first = {name: tensor for name, tensor in tensors.items() if f"{PREFIX}2." not in name}
+    router = {PREFIX.replace("experts.", "gate.weight"): np.ones((EXPERTS, HIDDEN), np.float32)}
+    save_file(first | (router if evidence == "router" else {}), shard)
+    if evidence == "config":
+        (tmp_path / "config.json").write_text(json.dumps({"num_experts": EXPERTS}))
+    if evidence == "index":
+        files = {name: shard.name if name in first else "rest" for name in tensors}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    message = "only some of a model's shards" if evidence == "its name" else rf"{PREFIX}2\..* is missing"
+    with pytest.raises(ValueError, match=message):
+        load_experts(shard, 1)
+    assert_exact(load_experts(shard, 1, experts=range(2)), {k: v[:2] for k, v in values.items()})
+
+
+@pytest.mark.parametrize(
+    ("method", "codes"), [("gptq", "qweight"), ("awq", "qweight"), ("compressed-tensors", "weight_packed")]
+)
+def test_int4_is_refused_by_its_method(method, codes, saved, tmp_path):
+    names = [f"{PREFIX}0.{part}_proj.{last}" for part in ("gate", "up", "down") for last in (codes, "scales")]
+    saved({name: np.ones((4, 4), np.int32) for name in names})
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": method}}))
+    with pytest.raises(ValueError, match=f"INT4.* is not supported .*quant_method '{method}'"):
+        load_experts(tmp_path, 1)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_missing_or_misshapen_tensor_is_named(layout, saved):
     tensors, _ = make_layer(layout, 32)
     for name in [name for name in tensors if "input" not in name and f"{PREFIX}1." not in name]:
         with pytest.raises(ValueError, match=f"{re.escape(name)} is missing"):
             load_experts(saved({key: tensor for key, tensor in tensors.items() if key != name}), 1)
-        for wrong in (np.stack([tensors[name]] * 2), tensors[name].astype(np.int16)):
+        for wrong in (np.stack([tensors[name]] * 5), tensors[name].astype(np.int16)):
             with pytest.raises(ValueError, match=f"{re.escape(name)} must"):
                 load_experts(saved(tensors | {name: wrong}), 1)
 

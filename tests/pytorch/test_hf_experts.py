@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import inspect
+import pkgutil
 import re
 import types
 from pathlib import Path
@@ -15,9 +16,9 @@ from torch import nn
 from transformers.activations import ACT2FN
 from transformers.integrations import moe
 
-import turnout.hf
 from tests.pytorch.checks import assert_close
 from turnout.hf import _private
+from turnout.hf._forward import UNKNOWN_FLAGS
 from turnout.hf._gates import fused_options
 from turnout.torch import experts
 
@@ -169,10 +170,19 @@ def test_transformers_still_has_the_private_name(name):
     assert getattr(_private, name) is not None
 
 
+@pytest.mark.parametrize("name", [name for name in _private.WRAPPED if name != "inject_parameters"])
+def test_transformers_still_has_the_wrapped_function(name):
+    owner, function = _private.WRAPPED[name]
+    assert getattr(pkgutil.resolve_name(owner), function).__wrapped__
+
+
 def test_transformers_still_has_the_private_attributes():
     module = build("Qwen3MoeExperts")
     assert hasattr(transformers.Qwen3MoeConfig(), _private.IMPLEMENTATION)
     assert hasattr(module, _private.GATE)
+    loader = inspect.getsource(inspect.getmodule(_private.WeightConverter))
+    assert _private.CONVERSIONS in loader
+    assert _private.INITIALIZED in loader
     assert not hasattr(module, "has_post_expert_norm") or _private.POST_NORM in inspect.getsource(moe)
 
 
@@ -247,7 +257,7 @@ def test_compiled_modules_keep_their_own_gates():
 
 
 def test_a_flag_from_a_later_release_is_refused(monkeypatch):
-    monkeypatch.setitem(turnout.hf._UNKNOWN_FLAGS, "has_third_projection", False)
+    monkeypatch.setitem(UNKNOWN_FLAGS, "has_third_projection", False)
     module = build("Qwen3MoeExperts")
     module.has_third_projection = True
     with pytest.raises(NotImplementedError, match="Qwen3MoeExperts sets has_third_projection"):

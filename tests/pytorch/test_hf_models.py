@@ -27,6 +27,12 @@ MODELS = {
     "olmoe": {"num_experts": 8},
     "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
     "granitemoe": {"num_local_experts": 8},
+    "llama4_text": {
+        "num_local_experts": 8,
+        "intermediate_size_mlp": 24,
+        "head_dim": 16,
+        "use_qk_norm": False,
+    },
     "deepseek_v3": {
         "n_routed_experts": 8,
         "moe_intermediate_size": 24,
@@ -81,6 +87,20 @@ def test_logits_gradients_and_generated_tokens(name, device):
     assert_same_step(ours, eager, device)
     prompt = torch.randint(97, (2, 5), device=device)
     assert torch.equal(generate(ours, prompt), generate(eager, prompt))
+
+
+@pytest.mark.parametrize("act_fn", [torch.nn.SiLU(), torch.nn.Tanh()], ids=["fused", "unfused"])
+def test_llama_4_computes_only_the_chosen_experts_and_switches_back(act_fn, device):
+    ours, eager = both_models("llama4_text", device)
+    rows = []
+    for model in (ours, eager):
+        experts = model.model.layers[0].feed_forward.experts
+        experts.act_fn = act_fn
+        experts.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    assert_same_step(ours, eager, device)
+    ours.set_experts_implementation("eager")
+    ours(torch.zeros(3, 11, dtype=torch.long, device=device))
+    assert rows == [33, 8 * 33, 8 * 33]
 
 
 def test_gradient_checkpointing(device):

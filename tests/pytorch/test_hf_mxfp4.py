@@ -9,8 +9,8 @@ import transformers
 from safetensors.numpy import load_file
 from transformers.quantizers import auto, quantizer_mxfp4
 
-import turnout.hf  # noqa: F401
 from tests.checkpoint_files import gpt_oss_layer, save_shards
+from tests.pytorch.hf_checkpoints import load
 from tests.pytorch.test_hf_models import (
     MODELS,
     SHARED,
@@ -37,13 +37,6 @@ def write_checkpoint(folder, without=None):
         json.dumps(config.to_diff_dict() | {"quantization_config": quantization})
     )
     return save_shards(tensors, folder)
-
-
-def load(folder, experts="turnout_packed", dtype=torch.float32, **options):
-    options["use_kernels"] = False  # Later releases would fetch attention kernels.
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation=experts, attn_implementation="eager", dtype=dtype, **options
-    )
 
 
 def load_dequantized(folder, experts="eager"):

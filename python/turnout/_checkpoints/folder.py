@@ -2,10 +2,15 @@
 
 import functools
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from turnout._checkpoints.safetensors import Entry, File, Library, PathLike
+
+_INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -30,7 +35,7 @@ def _read_index(path: Path) -> dict[str, Path]:
 
 def _files_in(folder: Path) -> list[Path]:
     """One index, or else safetensors files. The names that transformers writes come first."""
-    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors"):
+    for pattern in ("model.safetensors", _INDEX, "*.safetensors"):
         if found := sorted(path for path in folder.glob(pattern) if not path.name.startswith(".")):
             return found
     raise FileNotFoundError(f"{folder} has no safetensors files")
@@ -39,17 +44,28 @@ def _files_in(folder: Path) -> list[Path]:
 class Checkpoint:
     """Opens a shard only when one of its tensors is asked for, so the others need not be there."""
 
-    def __init__(self, path: PathLike, library: Library) -> None:
+    def __init__(self, path: PathLike, library: Library, files: Sequence[PathLike] | None = None) -> None:
+        """`files`, if given, are all the shards of the model at `path`."""
         self.path = Path(path)
         self._list_tensors = functools.cache(lambda file: File(file, library).entries())
-        files = _files_in(self.path) if self.path.is_dir() else [self.path]
-        is_index = files[0].suffix.lower() == ".json"
-        self.shard_of = _read_index(files[0]) if is_index else self._scan(files)
-        self.config_path = files[0].with_name("config.json")
-        is_whole_model = is_index or self.path.is_dir()
-        config = _read_object(self.config_path) if is_whole_model and self.config_path.exists() else {}
+        found = [*map(Path, files)] if files else _files_in(self.path) if self.path.is_dir() else [self.path]
+        is_index = found[0].suffix.lower() == ".json"
+        self.shard_of = _read_index(found[0]) if is_index else self._scan(found)
+        self.is_whole_model = is_index or self.path.is_dir()
+        numbered = _SHARD.search(found[0].name)
+        self.lacks_shards = bool(numbered and int(numbered[1]) > len(found))
+        self.config_path = found[0].with_name("config.json")
+        config = _read_object(self.config_path) if self.config_path.exists() else {}
         text_config = config.get("text_config")
         self.config = config | text_config if isinstance(text_config, dict) else config
+        quantization = config.get("quantization_config") or self.config.get("quantization_config")
+        self.quantization: dict[str, Any] = quantization if isinstance(quantization, dict) else {}
+
+    def listed(self) -> list[str]:
+        """The whole model's tensors, if this is a lone shard and an index beside it says which they are."""
+        index = self.path.with_name(_INDEX) if self.path.is_file() else None
+        shard_of = _read_index(index) if index and index.is_file() else {}
+        return list(shard_of) if self.path in shard_of.values() else []
 
     def _scan(self, files: list[Path]) -> dict[str, Path]:
         shard_of: dict[str, Path] = {}

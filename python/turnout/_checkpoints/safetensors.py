@@ -1,6 +1,7 @@
 """Opens safetensors files through the `safetensors` package, whose errors it makes specific."""
 
 import functools
+import importlib
 import json
 import os
 import re
@@ -22,14 +23,14 @@ class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     file: "File"
+    expert: int | None = None
+    """Makes this one expert's share of the tensor. `shape` is then that of the share."""
+    transposed: bool = False
 
     def read(self) -> Any:
         """A tensor or NumPy array on the host, which may be a view of the file."""
-        if self.file.library == "pt" or self.dtype not in _FLOAT8.values():
-            return self.file.handle.get_tensor(self.name)
-        import numpy as np  # The package gives NumPy no 8-bit floats, so their bytes are mapped here.
-
-        return np.memmap(self.file.path, self.dtype, "r", self.file.byte_ranges[self.name][0], self.shape)
+        share = self.file.read(self.name, self.expert)
+        return share.mT if self.transposed else share
 
 
 class File:
@@ -41,6 +42,25 @@ class File:
             self.handle = safe_open(path, library)
         except SafetensorError as error:
             raise ValueError(f"{path} {self._fault()} ({error})") from None
+
+    def read(self, name: str, expert: int | None) -> Any:
+        from safetensors import SafetensorError
+
+        entry = self._entry(name)
+        if self.library == "numpy" and entry.dtype in _FLOAT8.values():
+            whole = self._bytes[slice(*self.byte_ranges[name])].view(entry.dtype).reshape(entry.shape)
+            return whole if expert is None else whole[expert]
+        try:
+            if expert is None:
+                return self.handle.get_tensor(name)
+            return self.handle.get_slice(name)[expert : expert + 1][0, ...]
+        except (AttributeError, SafetensorError):
+            raise ValueError(f"{name} has the type {entry.dtype}, which turnout does not read") from None
+
+    @functools.cached_property
+    def _bytes(self) -> Any:
+        """The package gives NumPy no 8-bit floats, so those are read from here."""
+        return importlib.import_module("numpy").memmap(self.path, "uint8", "r")
 
     def entries(self) -> dict[str, Entry]:
         return {name: self._entry(name) for name in self.handle.offset_keys()}

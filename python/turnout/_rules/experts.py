@@ -29,6 +29,7 @@ class ExpertOptions(TypedDict, total=False):
         are quantized already.
     batch_invariant: a token's result has the same bits whatever else is in the batch, in training and in
         inference. The scales of "fp8" and "nvfp4" span tokens, so those recipes are refused with it.
+    defaults: what `load_experts` read of the model's configuration. It stands in for options not given.
     """
 
     # The type, the default, which the library has too, and the field that takes the option as an array.
@@ -40,6 +41,7 @@ class ExpertOptions(TypedDict, total=False):
     expert_offset: Annotated[int | Any, 0, "expert_offset_tensor"]
     recipe: Annotated[str | None, None]
     batch_invariant: Annotated[bool, False]
+    defaults: Annotated[Any, None]  # No field: it is spent before the library is called.
 
 
 _OPTIONS = {name: get_args(hint) for name, hint in get_type_hints(ExpertOptions, include_extras=True).items()}
@@ -68,6 +70,8 @@ def read_options(
     operation: str, options: Mapping[str, Any], array_type: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The given options as the library's fields: those that are instances of `array_type`, and the others."""
+    if options.get("defaults") is not None:
+        options = options["defaults"].fill(operation, options)
     arrays, values = {}, {}
     for name, value in options.items():
         if name not in _ARRAY_FIELDS:

@@ -26,6 +26,7 @@ class _Gate(NamedTuple):
     limit: str | None = None
     uses_act_fn: bool = False  # If not, act is SiLU.
     interleaved: bool = False
+    unset: tuple[str, ...] = ()  # Attributes that choose another formula unless they are None or False.
 
 
 _GATES = {
@@ -39,6 +40,14 @@ _GATES = {
     "MiniMaxM3VLExperts._apply_gate": _Gate("swiglu_alpha", "swiglu_limit"),
     "OpenAIPrivacyFilterExperts._apply_gate": _Gate("alpha", "limit"),
 }
+# The one class of all FP8 models' experts has each of these gates, by its attributes.
+_FP8_GATE = "FP8Experts._apply_gate"
+_FP8_GATES = (
+    _Gate(uses_act_fn=True, unset=("gate_softcap", "swiglu_alpha", "limit")),
+    _Gate(limit="limit", uses_act_fn=True, unset=("gate_softcap", "swiglu_alpha", "limit_after_act")),
+    _Gate("swiglu_alpha", "limit", unset=("gate_softcap",)),
+    _Gate("swiglu_alpha", "swiglu_limit", unset=("gate_softcap",)),
+)
 _CALLS_ACT = "act"  # The module's `act` attribute decides.
 _ACTIVATIONS = {
     "torch:silu": "silu",
@@ -76,7 +85,7 @@ def _computes(function: FunctionType, gate: _Gate) -> bool:
     """Guards against a later release that changes a gate. The stand-in has only the attributes we know."""
     alpha, limit = 1.3, 2.5
     known = {gate.alpha: alpha, gate.limit: limit, "act_fn" if gate.uses_act_fn else None: torch.atan}
-    stand_in = SimpleNamespace(**{name: value for name, value in known.items() if name})
+    stand_in = SimpleNamespace(**dict.fromkeys(gate.unset), **{name: v for name, v in known.items() if name})
     with torch_private.disable_current_modes():
         values = torch.tensor([-1e4, -3, -0.7, 0.2, 1.1, 4, 1e4], dtype=torch.float64, device="cpu")
         gate_up = torch.cartesian_prod(values, values, values, values)
@@ -89,10 +98,20 @@ def _computes(function: FunctionType, gate: _Gate) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _gate_name(function: FunctionType) -> str:
-    """The key of `function` in `_GATES`, or ""."""
+def _verified_gates(function: FunctionType) -> tuple[tuple[Any, ...], ...]:
+    """The fields of each gate that `function` is known to compute, and does."""
     package, _, name = _origin(function).partition(":")
-    return name if package == "transformers" and name in _GATES and _computes(function, _GATES[name]) else ""
+    gates = _FP8_GATES if name == _FP8_GATE else [_GATES[name]] if name in _GATES else []
+    return tuple(tuple(gate) for gate in gates if package == "transformers" and _computes(function, gate))
+
+
+def _known_gate(module: nn.Module, function: FunctionType) -> _Gate | None:
+    for fields in _verified_gates(function):
+        gate = _Gate(*fields)
+        values = [getattr(module, name, None) for name in gate.unset]
+        if all([value is None or value is False for value in values]):  # noqa: C419
+            return gate
+    return None
 
 
 def _method(module: nn.Module, name: str) -> FunctionType | None:
@@ -121,6 +140,12 @@ def _activation(act_fn: object) -> str | None:
     return "gelu" if function is F.gelu else None
 
 
+def plain_gate_options(act_fn: object) -> dict[str, Any] | None:
+    """As `fused_options`, for act_fn(gate)·up."""
+    activation = _GATED_FORM.get(_activation(act_fn) or "")
+    return {"activation": activation} if activation else None
+
+
 def fused_options(module: nn.Module) -> dict[str, Any] | None:
     """The keywords with which `experts` computes this module's activation, or None if there are none."""
     if not module.has_gate:
@@ -128,7 +153,7 @@ def fused_options(module: nn.Module) -> dict[str, Any] | None:
         return {"activation": activation} if activation else None
 
     function = _method(module, _private.GATE)
-    gate = _GATES.get(_gate_name(function)) if function else None
+    gate = _known_gate(module, function) if function else None
     if gate is None:
         return None
     activation = "swiglu_oai" if gate.alpha else "swiglu"

@@ -6,24 +6,28 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers.base import HfQuantizer
 
-from turnout._checkpoints.experts import check_gpt_oss
+from turnout._checkpoints.layers import check_gpt_oss
+from turnout._checkpoints.packing import Packing
 from turnout._checkpoints.safetensors import Entry, File
-from turnout._quant.state import layout_of_parts
-from turnout.hf import _private
+from turnout.hf import _peft, _private
+from turnout.hf._forward import sharding_options
+from turnout.hf._quantizer import FrozenExpertsQuantizer
+from turnout.hf._weights import IMPLEMENTATION, wrap_parts
 from turnout.torch import Quantized, experts
 from turnout.torch._training import autocast
 
-IMPLEMENTATION = "turnout_packed"
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 class PackedExperts(nn.Module):
     """`GptOssExperts` with the checkpoint's own tensors as parameters. Codes and scales are frozen."""
 
+    frozen_weights = _PROJECTIONS
+
     def __init__(self, dense: Any) -> None:
         super().__init__()
+        _peft.guard()
         self.config, self.num_experts = dense.config, dense.num_experts
         self.alpha, self.limit = dense.alpha, dense.limit
         for name in _PROJECTIONS:
@@ -35,11 +39,13 @@ class PackedExperts(nn.Module):
                 self.register_parameter(f"{name}_{part}", codes)
             self.register_parameter(f"{name}_bias", getattr(dense, f"{name}_bias"))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _peft.guard()
+
     def _weight(self, name: str) -> Quantized:
-        """As `from_parts(...).mT` without its checks, which `experts` repeats and which slow decoding."""
         codes, scales = getattr(self, f"{name}_blocks").flatten(-2), getattr(self, f"{name}_scales")
-        layout = layout_of_parts("mxfp4", codes.shape, None, 0, False)
-        return Quantized(layout, torch.bfloat16, {"row_data": codes, "row_scale": scales}, transposed=True)
+        return wrap_parts(Packing("mxfp4", (1, 32)), {"data": codes, "scale": scales})
 
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         """[T, d] from tokens [T, d] and their choices [T, k]."""
@@ -52,6 +58,7 @@ class PackedExperts(nn.Module):
         w_up, w_down = (self._weight(name) for name in _PROJECTIONS)
         b_up, b_down = (getattr(self, f"{name}_bias").to(x.dtype) for name in _PROJECTIONS)
         gate = {"activation": "swiglu_oai", "interleaved": True, "alpha": self.alpha, "limit": self.limit}
+        gate |= sharding_options(self, w_down.shape[0], router_indices)
         y = experts(x, router_indices, routing_weights, w_up, w_down, b_up=b_up, b_down=b_down, **gate)
         return y.to(hidden_states.dtype)
 
@@ -65,7 +72,7 @@ def _find(stored: dict[str, Entry], module: str, base_prefix: str, tensor: str) 
     raise ValueError(f"{name} is missing from the checkpoint")
 
 
-class PackedQuantizer(HfQuantizer):
+class PackedQuantizer(FrozenExpertsQuantizer):
     """Has transformers load and save the experts' tensors as they are."""
 
     serialized_names: ClassVar[dict[str, list[str]]] = {  # type: ignore[misc]
@@ -84,22 +91,6 @@ class PackedQuantizer(HfQuantizer):
                 if files:
                     check_gpt_oss(functools.partial(_find, stored, name, model.base_model_prefix))
                 model.set_submodule(name, PackedExperts(module))
-
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_qat_trainable(self) -> bool:
-        """Lets `Trainer` train the unquantized parameters, with no adapter."""
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
 
 _Stock: Any = _private.quantizers["mxfp4"]

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from turnout._checkpoints.defaults import Defaults
 from turnout._checkpoints.experts import Framework, read_experts
 from turnout._checkpoints.quantized import flatten, unflatten
 from turnout._checkpoints.safetensors import File
@@ -18,6 +19,7 @@ from turnout.jax._library import float_type
 from turnout.jax.quantized import GroupedQuantized, Quantized
 
 Saved = Quantized | GroupedQuantized | Array
+jax.tree_util.register_static(Defaults)
 
 
 def _array(values: Any, dtype: DTypeLike | None, device: Any) -> Array:
@@ -35,8 +37,8 @@ def load_experts(
 ) -> dict[str, Any]:
     """One layer's quantized experts as keywords: `experts(x, ids, weights, **load_experts(path, 0))`.
 
-    It reads GPT-OSS's MXFP4, ModelOpt's and compressed-tensors' NVFP4 and DeepSeek's block FP8, and keeps
-    every code and scale as stored. An error names the tensor that is missing, cut off or misshapen.
+    It reads FP8, MXFP8, MXFP4 and NVFP4 in the layouts that docs/checkpoints.md lists, and quantizes nothing
+    again. An error names the tensor that is missing, cut off or misshapen.
 
     Args:
         path: a safetensors file, an index of shards, or a model's folder.
@@ -47,12 +49,13 @@ def load_experts(
 
     Returns:
         "w_up" [E, d, 2n] and "w_down" [E, n, d] as `Quantized`, and "b_up" [E, 2n] and "b_down" [E, d] if
-        there are biases. GPT-OSS's layout also sets its activation's options, which are static under `jit`.
-        Block FP8 gives a (gate, up) pair where 128 does not divide n.
+        there are biases. FP8 in 128x128 blocks gives a (gate, up) pair where 128 does not divide n. GPT-OSS's
+        layout also sets its activation's options, which are static under `jit`. For the others "defaults"
+        carries what `config.json` says of the activation, unless that is plain SwiGLU.
     """
     dtype = float_type("load_experts", dtype)
-    parts = (functools.partial(_array, device=device), Quantized.from_parts, jnp.float32, dtype)
-    return read_experts(path, layer, experts, Framework("numpy", np.stack, *parts))
+    array = functools.partial(_array, device=device)
+    return read_experts(path, layer, experts, Framework("numpy", array, Quantized.from_parts, dtype))
 
 
 def save_quantized(tensors: Mapping[str, Saved], path: str | os.PathLike[str]) -> None:

@@ -20,8 +20,8 @@ def load_experts(
 ) -> dict[str, Any]:
     """One layer's quantized experts as keywords: `experts(x, ids, weights, **load_experts(path, 0))`.
 
-    It reads GPT-OSS's MXFP4, ModelOpt's and compressed-tensors' NVFP4 and DeepSeek's block FP8, and keeps
-    every code and scale as stored. An error names the tensor that is missing, cut off or misshapen.
+    It reads FP8, MXFP8, MXFP4 and NVFP4 in the layouts that docs/checkpoints.md lists, and quantizes nothing
+    again. An error names the tensor that is missing, cut off or misshapen.
 
     Args:
         path: a safetensors file, an index of shards, or a model's folder.
@@ -31,9 +31,12 @@ def load_experts(
 
     Returns:
         "w_up" [E, d, 2n] and "w_down" [E, n, d] as `Quantized`, and "b_up" [E, 2n] and "b_down" [E, d] if
-        there are biases. GPT-OSS's layout also sets its activation's options; for the others pass your own,
-        unless the activation is "swiglu". Block FP8 gives a (gate, up) pair where 128 does not divide n.
+        there are biases. FP8 in 128x128 blocks gives a (gate, up) pair where 128 does not divide n. GPT-OSS's
+        layout also sets its activation's options. For the others "defaults" carries
+        what `config.json` says of the activation, unless that is plain SwiGLU.
     """
     check_float_type("load_experts", "dtype", dtype)
-    parts = (lambda host, to: host.to(dtype=to).to(device), Quantized.from_parts, torch.float32, dtype)
-    return read_experts(path, layer, experts, Framework("pt", torch.stack, *parts))
+    framework = Framework(
+        "pt", lambda host, to: host.to(device, to).contiguous(), Quantized.from_parts, dtype
+    )
+    return read_experts(path, layer, experts, framework)
