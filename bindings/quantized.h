@@ -17,12 +17,26 @@ namespace turnout::bindings {
 inline void add_quantized_fields(std::vector<Field>& fields, std::string_view argument, size_t offset) {
   using Args = turnout_quantized;
   static std::deque<std::string> names;
-  for (Field member :
-       {FIELD(format, names_in(quant::kFormats)),
-        FIELD(arrangement, {"whole", "batches", "interleaved", "splits"}), FIELD(block_rows),
-        FIELD(block_cols), FIELD(swizzled), FIELD(hadamard), FIELD(transposed), FIELD(num_parts), FIELD(rows),
-        FIELD(cols), FIELD(offsets), FIELD(row_data), FIELD(row_scale), FIELD(row_amax),
-        FIELD(row_multiplier), FIELD(row_divisor), FIELD(col_data), FIELD(col_scale), FIELD(col_amax)}) {
+  for (Field member : {FIELD(format, names_in(quant::kFormats)),
+                       FIELD(arrangement, {"whole", "batches", "interleaved", "splits"}),
+                       FIELD(block_rows),
+                       FIELD(block_cols),
+                       FIELD(swizzled),
+                       FIELD(hadamard),
+                       FIELD(transposed),
+                       FIELD(num_parts),
+                       FIELD(rows),
+                       FIELD(cols),
+                       FIELD(offsets),
+                       FIELD(row_data),
+                       FIELD(row_scale),
+                       FIELD(row_amax),
+                       FIELD(row_multiplier),
+                       FIELD(row_divisor),
+                       FIELD(col_data),
+                       FIELD(col_scale),
+                       FIELD(col_amax),
+                       FIELD(unsigned_hadamard)}) {
     member.name = names.emplace_back(std::string(argument).append("_").append(member.name));
     member.offset += offset;
     fields.push_back(std::move(member));

@@ -14,7 +14,8 @@ const bool kStridedBatchedGemm = [] {
        FIELD(a_scale), FIELD(a_format, formats), FIELD(a_swizzled), FIELD(a_blocks_across),
        FIELD(b), FIELD(ldb), FIELD(stride_b), FIELD(transpose_b),
        FIELD(b_scale), FIELD(b_format, formats), FIELD(b_swizzled), FIELD(b_blocks_across),
-       FIELD(c), FIELD(ldc), FIELD(stride_c), FIELD(d), FIELD(ldd), FIELD(stride_d), FIELD(native_mxfp8)});
+       FIELD(c), FIELD(ldc), FIELD(stride_c), FIELD(d), FIELD(ldd), FIELD(stride_d), FIELD(native_mxfp8),
+       FIELD(allow_tf32)});
   // clang-format on
 }();
 

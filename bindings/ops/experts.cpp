@@ -46,10 +46,18 @@ const bool kExperts = [] {
                                   FIELD(accumulate),
                                   recipe_field<Args>(),
                                   FIELD(seed),
-                                  FIELD(seed_tensor)};
+                                  FIELD(seed_tensor),
+                                  FIELD(recipe_options),
+                                  FIELD(allow_tf32),
+                                  FIELD(total_experts),
+                                  FIELD(expert_map),
+                                  FIELD(group_sizes)};
   return define_pass<turnout_experts>("experts", fields) &&
          define_pass<turnout_experts_down_backward>("experts_down_backward", fields) &&
-         define_pass<turnout_experts_up_backward>("experts_up_backward", fields);
+         define_pass<turnout_experts_up_backward>("experts_up_backward", fields) &&
+         define_pass<turnout_sorted_experts>("sorted_experts", fields) &&
+         define_pass<turnout_sorted_experts_down_backward>("sorted_experts_down_backward", fields) &&
+         define_pass<turnout_sorted_experts_up_backward>("sorted_experts_up_backward", fields);
 }();
 
 }  // namespace

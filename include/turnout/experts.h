@@ -7,6 +7,10 @@
  * choices per token; h is 2n if the activation is gated and n otherwise. Limits: 8192 local experts, and T *
  * k and each dimension below 2^31.
  *
+ * turnout_sorted_experts is the same MLP for rows that are sorted by expert already, as a host's own
+ * dispatcher leaves them. It reads `group_sizes` in place of `ids`, k is 1, and rows outside the local groups
+ * become zero.
+ *
  * To train, call turnout_experts with `preactivation`, and later turnout_experts_down_backward and
  * turnout_experts_up_backward with the same layer. The backward pass comes in two halves so that the caller
  * can free `preactivation` before it allocates the largest gradient. Each function ignores the others'
@@ -40,7 +44,7 @@ typedef struct turnout_experts_args {
   /* The layer, for all three functions. */
   const DLTensor* x;       /* [T, d]: bfloat16, float16 or float32 */
   const DLTensor* ids;     /* [T, k]: int32 or int64 */
-  const DLTensor* weights; /* [T, k]: any float type */
+  const DLTensor* weights; /* [T, k]: any float type; for sorted rows, optional [T] */
   const DLTensor* w_up;    /* [L, d, h], gates first; or [L, d, n], the up half alone, beside w_gate */
   const DLTensor* w_gate;  /* optional [L, d, n] */
   const DLTensor* w_down;  /* [L, n, d] */
@@ -65,7 +69,7 @@ typedef struct turnout_experts_args {
   const DLTensor* grad_preactivation;
 
   /* turnout_experts */
-  const DLTensor* out; /* [T, d] */
+  const DLTensor* out; /* [T, d], which may be x itself */
 
   /* turnout_experts_down_backward. Every gradient is optional and has its tensor's shape. Those of weights,
    * biases and routing weights may have any float type. */
@@ -92,6 +96,16 @@ typedef struct turnout_experts_args {
   /* TURNOUT_RECIPE_NVFP4 rounds grad_out by this seed, and grad_preactivation by the next. */
   uint64_t seed;
   const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
+  uint32_t recipe_options;     /* turnout_recipe_option flags */
+  int32_t allow_tf32;          /* nonzero lets a GPU round float32 operands to TF32 */
+
+  /* The whole layer's experts if this is a shard, or 0. It sizes scratch and picks kernels, and drops
+   * nothing. */
+  int64_t total_experts;
+  /* Optional int32 [all experts]: each id's e, or -1, in place of expert_offset. Other ids are dropped. */
+  const DLTensor* expert_map;
+  /* For sorted rows, as in turnout_grouped_gemm_args, with expert_offset for its group_offset. */
+  const DLTensor* group_sizes;
 } turnout_experts_args;
 
 TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);
@@ -99,5 +113,12 @@ TURNOUT_API turnout_status turnout_experts_down_backward(const turnout_experts_a
                                                          const turnout_context* context);
 TURNOUT_API turnout_status turnout_experts_up_backward(const turnout_experts_args* args,
                                                        const turnout_context* context);
+
+TURNOUT_API turnout_status turnout_sorted_experts(const turnout_experts_args* args,
+                                                  const turnout_context* context);
+TURNOUT_API turnout_status turnout_sorted_experts_down_backward(const turnout_experts_args* args,
+                                                                const turnout_context* context);
+TURNOUT_API turnout_status turnout_sorted_experts_up_backward(const turnout_experts_args* args,
+                                                              const turnout_context* context);
 
 #endif /* TURNOUT_EXPERTS_H_ */

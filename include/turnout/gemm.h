@@ -37,6 +37,8 @@ typedef struct turnout_grouped_gemm_args {
   int32_t input_gradient;      /* nonzero: x is a gradient, which a recipe quantizes as one */
   uint64_t seed;               /* for the gradients of TURNOUT_RECIPE_NVFP4 */
   const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
+  uint32_t recipe_options;     /* turnout_recipe_option flags */
+  int32_t allow_tf32;          /* nonzero lets a GPU round float32 operands to TF32 */
 } turnout_grouped_gemm_args;
 
 TURNOUT_API turnout_status turnout_grouped_gemm(const turnout_grouped_gemm_args* args,
@@ -59,6 +61,8 @@ typedef struct turnout_grouped_gemm_weight_grad_args {
   turnout_recipe recipe;       /* quantizes x and grad_out for grad_w; grad_bias sums the rows as they are */
   uint64_t seed;               /* as in turnout_grouped_gemm_args, and may be the same */
   const DLTensor* seed_tensor; /* optional */
+  uint32_t recipe_options;     /* turnout_recipe_option flags */
+  int32_t allow_tf32;          /* nonzero lets a GPU round float32 operands to TF32 */
 } turnout_grouped_gemm_weight_grad_args;
 
 TURNOUT_API turnout_status turnout_grouped_gemm_weight_grad(const turnout_grouped_gemm_weight_grad_args* args,

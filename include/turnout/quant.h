@@ -38,6 +38,16 @@ typedef enum turnout_recipe {
   TURNOUT_RECIPE_FP8_BLOCK = 4 /* powers of two, per 128x128 of a weight and per 1x128 of the others */
 } turnout_recipe;
 
+/* Flags that vary a recipe. One that does not apply to it is refused. */
+typedef enum turnout_recipe_option {
+  TURNOUT_RECIPE_E5M2_GRADIENTS = 1,         /* MXFP8 and FP8_BLOCK */
+  TURNOUT_RECIPE_E4M3_GRADIENTS = 2,         /* FP8 */
+  TURNOUT_RECIPE_NO_STOCHASTIC_ROUNDING = 4, /* NVFP4 */
+  TURNOUT_RECIPE_NO_HADAMARD = 8,            /* NVFP4 */
+  TURNOUT_RECIPE_LINE_WEIGHTS = 16,          /* NVFP4: weights in 1x16 blocks */
+  TURNOUT_RECIPE_OTHER_SCALES = 32           /* powers of two in FP8, and any float32 in FP8_BLOCK */
+} turnout_recipe_option;
+
 /* A quantized tensor: a row-wise copy (blocks along a row), a column-wise copy, or both. A copy is present if
  * its data is. With b the block's length, the buffers of one [M, K] part are:
  *
@@ -87,6 +97,8 @@ typedef struct turnout_quantized {
   const DLTensor* col_data;
   const DLTensor* col_scale;
   const DLTensor* col_amax; /* NVFP4: float32 [parts] */
+
+  int32_t unsigned_hadamard; /* nonzero, beside `hadamard`: the transform has no random signs */
 } turnout_quantized;
 
 /* Writes every byte of out's buffers, `offsets` included; padding and rows past the last split are zero.

@@ -165,7 +165,7 @@ int32_t sm_target() { return usable_sms() < current_device().sm_count ? usable_s
 Operation describe(const BlasProduct& product, const std::optional<BlasMatrix>& bias) {
   // Unlike its "fast" variants, CUBLAS_COMPUTE_32F never rounds float32 operands to TF32.
   Operation operation(lt().MatmulDescCreate, lt().MatmulDescDestroy, lt().MatmulDescSetAttribute,
-                      CUBLAS_COMPUTE_32F, CUDA_R_32F);
+                      product.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F);
   operation.set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   operation.set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   operation.set<int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sm_target());
@@ -209,7 +209,7 @@ class Matmul {
  private:
   using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
   // All that the heuristic is told.
-  using Key = std::array<std::array<int64_t, 7>, 5>;
+  using Key = std::array<std::array<int64_t, 8>, 5>;
 
   Key key() const {
     const auto of = [](const BlasMatrix& matrix) -> Key::value_type {
@@ -220,10 +220,10 @@ class Matmul {
               matrix.stride,
               matrix.alignment()};
     };
-    return {
-        of(product_.a), of(product_.b), of(product_.c), of(product_.d),
-        Key::value_type{current_device().index, sm_target(), product_.batches, product_.transpose_a ? 1 : 0,
-                        product_.transpose_b ? 1 : 0, bias_stride_, static_cast<int64_t>(workspace_bytes_)}};
+    return {of(product_.a), of(product_.b), of(product_.c), of(product_.d),
+            Key::value_type{current_device().index, sm_target(), product_.batches,
+                            product_.transpose_a ? 1 : 0, product_.transpose_b ? 1 : 0, bias_stride_,
+                            static_cast<int64_t>(workspace_bytes_), product_.tf32 ? 1 : 0}};
   }
 
   Algorithm remembered_algorithm() const {

@@ -39,10 +39,11 @@ struct BlasProduct {
   bool transpose_b;
   float alpha;
   float beta;
+  bool tf32;  // float32 operands may be rounded to it
 };
 
-// Sums are true float32, in a fixed order. Returns false, having launched nothing, if there is no such
-// kernel. The workspace is 256-byte aligned.
+// Accumulators are float32, summed in a fixed order. Returns false, having launched nothing, if there is no
+// such kernel. The workspace is 256-byte aligned.
 bool blas_multiply(void* stream, const BlasProduct& product, void* workspace, uint64_t workspace_bytes);
 
 }  // namespace turnout::cuda

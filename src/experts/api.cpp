@@ -28,6 +28,7 @@ gemm::Activation read_activation(const Args& args) {
     require(activation.gated, "limit applies only to gated activations, got ", args.limit, " with ", name);
     require(args.limit > 0, "limit must be positive, got ", args.limit);
     activation.limit = args.limit;
+    activation.is_plain = false;
   }
   activation.interleaved = args.interleaved != 0;
   require(activation.gated || !activation.interleaved, "interleaved applies only to gated activations, got ",
@@ -63,22 +64,52 @@ void read_weights(Call& call, const Args& args, Layer& layer) {
           "w_gate and w_up must be quantized to one format and block, or both not at all, got two kinds");
 }
 
+// Which rows each expert gets, and their routing weights.
+void read_slots(Call& call, const Args& args, Layer& layer) {
+  require(args.group_sizes == nullptr, "group_sizes is for sorted rows, and must be left out beside ids");
+  layer.ids = dispatch::read_slot_table(call, args.ids, "ids", layer.x.size(0));
+  layer.weights = call.input(args.weights, "weights").expect_shape_of(layer.ids).expect_any_float();
+  layer.expert_map =
+      call.optional_input(args.expert_map, "expert_map").expect_shape({kAnyLength}).expect_index();
+  if (!layer.expert_map) return;
+  require(args.expert_offset == 0 && args.expert_offset_tensor == nullptr,
+          "one of expert_map and expert_offset must be left out, got both");
+  require(layer.expert_map.size(0) > 0,
+          "expert_map must have an entry for each of the layer's experts, got none");
+}
+
+void read_sorted_rows(Call& call, const Args& args, Layer& layer) {
+  require(args.ids == nullptr && args.expert_map == nullptr, args.ids != nullptr ? "ids" : "expert_map",
+          " must be left out, since sorted rows have no ids");
+  const int64_t rows = layer.x.size(0);
+  layer.weights = call.optional_input(args.weights, "weights").expect_shape({rows}).expect_any_float();
+  layer.grouping.emplace(call, args.group_sizes, gemm::Grouping::Offset{layer.expert_offset, "expert_offset"},
+                         layer.w_down.tensor, rows);
+}
+
+template <bool kSorted>
 Layer read_layer(Call& call, const Args& args) {
   Layer layer{.options = args,
               .x = dispatch::read_rows(call, args.x, "x").expect_float(),
               .activation = read_activation(args)};
   const Tensor& x = layer.x;
-  layer.ids = dispatch::read_slot_table(call, args.ids, "ids", x.size(0));
-  layer.weights = call.input(args.weights, "weights").expect_shape_of(layer.ids).expect_any_float();
+  if (!kSorted) read_slots(call, args, layer);
   layer.expert_offset = call.scalar(args.expert_offset, args.expert_offset_tensor, "expert_offset");
 
-  layer.recipe = gemm::read_recipe(call, args.recipe, args.seed, args.seed_tensor);
+  layer.recipe = gemm::read_recipe(call, args.recipe, args.recipe_options, args.seed, args.seed_tensor);
   if (const auto& rules = layer.recipe.rules; rules && args.batch_invariant != 0)
     require(!rules->rows.needs_part_amax(),
             "batch_invariant needs a recipe whose scales do not span tokens, got ", rules->name);
   read_weights(call, args, layer);
+  if (kSorted) read_sorted_rows(call, args, layer);
 
   const int64_t experts = layer.num_experts();
+  require(args.total_experts == 0 || (args.total_experts >= experts && args.total_experts <= INT32_MAX),
+          "total_experts must be at least the ", experts, " local ones and below 2^31, got ",
+          args.total_experts);
+  // A buffer of sorted rows holds those of the groups that `group_sizes` names, however large the layer.
+  layer.all_experts = layer.grouping ? layer.grouping->all_groups() : args.total_experts;
+  if (layer.all_experts == 0 && layer.expert_map) layer.all_experts = layer.expert_map.size(0);
   const int64_t d = layer.hidden_size();
   const int64_t h = layer.preactivation_width();
   layer.b_up = call.optional_input(args.b_up, "b_up").expect_shape({experts, h}).expect_dtype_of(x);
@@ -104,21 +135,25 @@ Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, con
 }
 
 Tensor read_weights_gradient(Call& call, const Args& args, const Layer& layer) {
+  require(args.grad_weights == nullptr || layer.weights,
+          "grad_weights needs the tensor that it is the gradient of, got none");
   return call.optional_output(args.grad_weights, "grad_weights")
       .expect_shape_of(layer.weights)
       .expect_any_float();
 }
 
+template <bool kSorted>
 void call_forward(Call& call, const Args& args) {
-  const Layer layer = read_layer(call, args);
+  const Layer layer = read_layer<kSorted>(call, args);
   const Tensor preactivation =
       expect_preactivations(call.optional_output(args.preactivation, "preactivation"), layer);
   forward(call, layer, preactivation,
           call.output(args.out, "out").expect_shape_of(layer.x).expect_dtype_of(layer.x));
 }
 
+template <bool kSorted>
 void call_down_backward(Call& call, const Args& args) {
-  const Layer layer = read_layer(call, args);
+  const Layer layer = read_layer<kSorted>(call, args);
   const Tensor preactivation = expect_preactivations(call.input(args.preactivation, "preactivation"), layer);
   const Tensor grad_out =
       call.input(args.grad_out, "grad_out").expect_shape_of(layer.x).expect_dtype_of(layer.x);
@@ -131,8 +166,9 @@ void call_down_backward(Call& call, const Args& args) {
        layer.weighs_inputs() ? Tensor() : read_weights_gradient(call, args, layer), accumulate});
 }
 
+template <bool kSorted>
 void call_up_backward(Call& call, const Args& args) {
-  const Layer layer = read_layer(call, args);
+  const Layer layer = read_layer<kSorted>(call, args);
   const bool accumulate = args.accumulate != 0;
   up_backward(call, layer,
               expect_preactivations(call.input(args.grad_preactivation, "grad_preactivation"), layer),
@@ -147,15 +183,32 @@ void call_up_backward(Call& call, const Args& args) {
 }  // namespace turnout::experts
 
 turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context) {
-  return turnout::run_call("turnout_experts", args, context, turnout::experts::call_forward);
+  return turnout::run_call("turnout_experts", args, context, turnout::experts::call_forward<false>);
 }
 
 turnout_status turnout_experts_down_backward(const turnout_experts_args* args,
                                              const turnout_context* context) {
   return turnout::run_call("turnout_experts_down_backward", args, context,
-                           turnout::experts::call_down_backward);
+                           turnout::experts::call_down_backward<false>);
 }
 
 turnout_status turnout_experts_up_backward(const turnout_experts_args* args, const turnout_context* context) {
-  return turnout::run_call("turnout_experts_up_backward", args, context, turnout::experts::call_up_backward);
+  return turnout::run_call("turnout_experts_up_backward", args, context,
+                           turnout::experts::call_up_backward<false>);
+}
+
+turnout_status turnout_sorted_experts(const turnout_experts_args* args, const turnout_context* context) {
+  return turnout::run_call("turnout_sorted_experts", args, context, turnout::experts::call_forward<true>);
+}
+
+turnout_status turnout_sorted_experts_down_backward(const turnout_experts_args* args,
+                                                    const turnout_context* context) {
+  return turnout::run_call("turnout_sorted_experts_down_backward", args, context,
+                           turnout::experts::call_down_backward<true>);
+}
+
+turnout_status turnout_sorted_experts_up_backward(const turnout_experts_args* args,
+                                                  const turnout_context* context) {
+  return turnout::run_call("turnout_sorted_experts_up_backward", args, context,
+                           turnout::experts::call_up_backward<true>);
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "dispatch/plan.h"
+#include "experts/slot_work.h"
 #include "gemm/groups.h"
 
 namespace turnout::experts {
@@ -21,13 +21,12 @@ struct FewSlots {
 
   dispatch::Plan plan;  // group_sizes stays unwritten
   gemm::GroupTable groups;
+  Matrix expert_map;  // optional
 
   bool fits() const { return groups.rows <= kMaxSlots && groups.count > 0 && groups.count <= kMaxExperts; }
 
   TURNOUT_HOST_DEVICE void read_slot(int slot, Memory& memory) const {
-    const auto k = static_cast<int>(plan.ids.cols);
-    memory.buckets[slot] =
-        dispatch::bucket_of(plan.ids.load_index(slot / k, slot % k), plan.expert_offset.load(), groups.count);
+    memory.buckets[slot] = local_id(plan, expert_map, slot);
   }
 
   TURNOUT_HOST_DEVICE void place_slot(int slot, Memory& memory) const {

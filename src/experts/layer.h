@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/call.h"
 #include "gemm/activation.h"
 #include "gemm/arguments.h"
+#include "gemm/grouping.h"
 #include "turnout/experts.h"
 
 namespace turnout::experts {
@@ -14,8 +16,11 @@ namespace turnout::experts {
 struct Layer {
   const turnout_experts_args& options;  // for those that need no check
   Tensor x;
-  Tensor ids;
+  Tensor ids;  // or else the rows of x are sorted, and there is a grouping
   Tensor weights;
+  Tensor expert_map;
+  std::optional<gemm::Grouping> grouping;
+  int64_t all_experts = 0;  // if known
   gemm::OperandArgument w_up;
   gemm::OperandArgument w_gate;
   gemm::OperandArgument w_down;
@@ -25,7 +30,9 @@ struct Layer {
   gemm::Activation activation;
   gemm::Recipe recipe;
 
-  int64_t rows() const { return ids.numel(); }
+  bool is_sorted() const { return grouping.has_value(); }
+  int64_t choices() const { return is_sorted() ? 1 : ids.size(1); }
+  int64_t rows() const { return x.size(0) * choices(); }
   int32_t num_experts() const { return static_cast<int32_t>(w_down.tensor.size(0)); }
   int64_t hidden_size() const { return x.size(1); }
   int64_t expert_width() const { return w_down.tensor.size(1); }

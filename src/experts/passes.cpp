@@ -37,20 +37,21 @@ class WeightsGradient {
 
   // For the epilogue to fill.
   float* dots() const { return dots_; }
+  // For the sort to fill.
+  int32_t* local_ids() const { return local_ids_; }
 
   void finish(const Stage& stage, const SortedRows& sorted, const Matrix& grad_out) const {
     if (!gradient_) return;
-    const Matrix ids = layer_.ids.matrix();
+    const Matrix position = sorted.token_slots(false).position;
     if (layer_.b_down) {
-      stage.for_each(layer_.rows(), FindLocalId{ids, layer_.expert_offset, layer_.num_experts(), local_ids_});
       stage.launch(dispatch::RowDots{
           .x = grad_out,
           .rows = layer_.b_down.matrix(),
-          .slots = {.position = Matrix::packed(local_ids_, DType::kInt32, ids.rows, ids.cols)},
-          .out = Matrix::packed(bias_dots_, DType::kFloat32, ids.rows, ids.cols)});
+          .slots = {.position = Matrix::packed(local_ids_, DType::kInt32, position.rows, position.cols)},
+          .out = Matrix::packed(bias_dots_, DType::kFloat32, position.rows, position.cols)});
     }
-    stage.for_each(layer_.rows(), SumDots{sorted.token_slots(false).position.at<int32_t>(0), dots_,
-                                          dots_per_row_, bias_dots_, gradient_.matrix()});
+    stage.for_each(layer_.rows(),
+                   SumDots{position.at<int32_t>(0), dots_, dots_per_row_, bias_dots_, gradient_.matrix()});
   }
 
  private:
@@ -68,7 +69,8 @@ Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted) {
           .groups = sorted.groups(),
           .slots = sorted.row_slots(false),
           .batch_invariant = kind == Kind::kFprop && layer.options.batch_invariant != 0,
-          .by_recipe = static_cast<bool>(layer.recipe)};
+          .by_recipe = static_cast<bool>(layer.recipe),
+          .allow_tf32 = layer.options.allow_tf32 != 0};
 }
 
 // The same with its weights: one, or a pair.
@@ -85,31 +87,52 @@ Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted, cons
   return product;
 }
 
+bool needs_copy(const Call& call, const Problem& product) {
+  return (product.a.gathered || product.b.gathered) && !gemm::gathers_in_loader(call.queue(), product);
+}
+
+// A scale that spans tokens, and the pre-activations, need the whole batch at once.
+int64_t tokens_at_once(const Layer& layer, bool trains) {
+  const int64_t tokens = layer.x.size(0);
+  if (trains || layer.recipe || layer.is_sorted()) return tokens;
+  const gemm::GroupTable groups{.count = layer.num_experts(),
+                                .rows = static_cast<int32_t>(layer.rows()),
+                                .all_groups = layer.all_experts};
+  const int64_t row_bytes =
+      min_of<int64_t>(layer.expert_width() + layer.hidden_size(), 1 << 28) * size_of(layer.x.dtype());
+  return ceil_div(tokens, gemm::parts_of_batch(groups, row_bytes));
+}
+
 }  // namespace
 
 void forward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& out) {
-  const SortedRows sorted(call, layer);
-  const Matrix results = sorted.carve(layer.hidden_size());  // until then, the sorted copy of x
-  const Operand tokens = Operand::rows(layer.x.matrix(), true);
-  Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
-  up.a = tokens;
-  up.out = Operand::rows(sorted.carve(layer.expert_width()));
-  up.epilogue = {.finish = Finish::kActivate,
-                 .bias = layer.b_up.matrix(),
-                 .activation = layer.activation,
-                 .preactivation = preactivation.matrix()};
-  Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
-  down.a = up.out;
-  down.out = Operand::rows(results);
-  down.epilogue.bias = layer.b_down.matrix();
+  const int64_t tokens = layer.x.size(0);
+  const int64_t part = tokens_at_once(layer, static_cast<bool>(preactivation));
+  SortedRows sorted(call, layer, part);
+  const Operand activations = Operand::rows(sorted.carve(layer.expert_width()));
+  // Until then, the sorted copy of x.
+  const Matrix results = layer.is_sorted() ? out.matrix() : sorted.carve(layer.hidden_size());
   // Tokens that are not aligned are always copied, or the size of the batch would decide which kernel they
   // get.
   const bool loadable = !call.queue().on_gpu || layer.x.matrix().rows_aligned();
-  const bool gather = loadable && !layer.weighs_inputs() && gemm::gathers_in_loader(call.queue(), up);
 
-  Stage::perform(call, [&](const Stage& stage) {
+  const auto run_part = [&](const Stage& stage, int64_t first, int64_t count) {
+    sorted.take(first, count);
     sorted.sort(stage);
-    if (!gather) up.a = sorted.copy(stage, tokens, results, layer.weighs_inputs());
+    Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
+    up.a = sorted.tokens(layer.x.matrix().row_range(first, count));
+    up.out = activations;
+    up.epilogue = {.finish = Finish::kActivate,
+                   .bias = layer.b_up.matrix(),
+                   .activation = layer.activation,
+                   .preactivation = preactivation.matrix()};
+    if (!loadable || layer.weighs_inputs() || needs_copy(call, up))
+      up.a = sorted.copy(stage, up.a, results, layer.weighs_inputs());
+    Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
+    down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
+    down.a = activations;
+    down.out = Operand::rows(results);
+    down.epilogue = {.bias = layer.b_down.matrix(), .zero_fill = layer.is_sorted()};
     if (layer.recipe) {
       Quantizer(stage, layer.recipe, up).weights().activations().multiply();
       Quantizer(stage, layer.recipe, down).weights().activations().multiply();
@@ -117,16 +140,24 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       up.next = &down;
       gemm::run(stage, up);
     }
-    stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weighs_inputs()), out.matrix()});
+    if (layer.is_sorted()) return;
+    stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weighs_inputs()),
+                                        out.matrix().row_range(first, count)});
+  };
+  Stage::perform(call, [&](const Stage& stage) {
+    int64_t first = 0;
+    do {
+      run_part(stage, first, min_of(part, tokens - first));
+    } while ((first += part) < tokens);
   });
 }
 
 void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& grad_out,
                    const DownGradients& grads) {
-  const SortedRows sorted(call, layer);
+  const SortedRows sorted(call, layer, layer.x.size(0));
   const bool multiplies = grads.preactivation || grads.w_down || grads.weights;
   const WeightsGradient weights_gradient(call, layer, grads.weights);
-  const Operand tokens = Operand::rows(grad_out.matrix(), true);
+  const Operand tokens = sorted.tokens(grad_out.matrix());
   Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_down);
   dgrad.slots = sorted.row_slots(!layer.weighs_inputs());
   dgrad.a = tokens;
@@ -138,22 +169,20 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
                                               ? grads.preactivation.matrix()
                                               : sorted.carve(layer.preactivation_width()),
                     .dots = weights_gradient.dots()};
-  const bool gather = !multiplies || gemm::gathers_in_loader(call.queue(), dgrad);
-  const Matrix copy = gather ? Matrix{} : sorted.carve(layer.hidden_size());
+  Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
+  wgrad.a = dgrad.out;
+  wgrad.b = tokens;
+  wgrad.out = {grads.w_down.stack()};
+  wgrad.epilogue.accumulate = grads.accumulate;
+  const bool copies = (multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad));
+  const Matrix copy = copies ? sorted.carve(layer.hidden_size()) : Matrix{};
 
   Stage::perform(call, [&](const Stage& stage) {
-    sorted.sort(stage);
-    if (!gather) dgrad.a = sorted.copy(stage, tokens, copy, false);
+    sorted.sort(stage, weights_gradient.local_ids());
+    if (copies) dgrad.a = wgrad.b = sorted.copy(stage, tokens, copy, false);
     if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
     weights_gradient.finish(stage, sorted, grad_out.matrix());
-    if (grads.w_down) {
-      Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
-      wgrad.a = dgrad.out;
-      wgrad.b = dgrad.a;
-      wgrad.out = {grads.w_down.stack()};
-      wgrad.epilogue.accumulate = grads.accumulate;
-      Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
-    }
+    if (grads.w_down) Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
     if (grads.b_down)
       gemm::run(stage, {.kind = Kind::kBgrad,
                         .groups = sorted.groups(),
@@ -164,20 +193,23 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
 }
 
 void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivation, const UpGradients& grads) {
-  const SortedRows sorted(call, layer);
+  const SortedRows sorted(call, layer, layer.x.size(0));
   const gemm::Recipe recipe = layer.recipe.with_next_seed();
   const Operand grad = Operand::rows(grad_preactivation.matrix());
   Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
+  wgrad.a = sorted.tokens(layer.x.matrix());
   wgrad.b = grad;
   wgrad.epilogue.accumulate = grads.accumulate;
   const bool needs_x = grads.w_up || grads.w_gate;
-  const bool needs_rows = grads.x || grads.weights;
-  const bool gather = !needs_x || (!layer.weighs_inputs() && gemm::gathers_in_loader(call.queue(), wgrad));
+  const bool copies = needs_x && (layer.weighs_inputs() || needs_copy(call, wgrad));
+  // Sorted rows get their gradient straight from the dgrad, unless it is still to be weighted.
+  const bool in_place = layer.is_sorted() && !layer.weighs_inputs();
+  const bool needs_rows = (grads.x || grads.weights) && !in_place;
   // A step's memory peaks here, so x is copied half of its columns at a time, unless a scale may span them.
   const int64_t d = layer.hidden_size();
-  const int64_t part = gather || recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
+  const int64_t part = !copies || recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
   // First the sorted copy of x, then the gradient of each row.
-  const Matrix rows = needs_rows || !gather ? sorted.carve(needs_rows ? d : part) : Matrix{};
+  const Matrix rows = needs_rows || copies ? sorted.carve(needs_rows ? d : part) : Matrix{};
 
   Stage::perform(call, [&](const Stage& stage) {
     sorted.sort(stage);
@@ -186,8 +218,8 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
       const auto part_of = [&](const Tensor& out) {
         return out ? Operand{out.stack().transposed().columns(first, count).transposed()} : Operand{};
       };
-      wgrad.a = Operand::rows(layer.x.matrix().columns(first, count), true);
-      if (!gather) wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
+      wgrad.a = sorted.tokens(layer.x.matrix().columns(first, count));
+      if (copies) wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
       wgrad.out = part_of(grads.w_gate);
       (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
       Quantizer(stage, recipe, wgrad).activations().gradients().multiply();
@@ -197,12 +229,14 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
                         .groups = sorted.groups(),
                         .a = grad,
                         .out = Operand::rows(grads.b_up.matrix())});
-    if (!needs_rows) return;
+    if (!grads.x && !grads.weights) return;
 
     Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
     dgrad.a = grad;
-    dgrad.out = Operand::rows(rows);
+    dgrad.out = Operand::rows(in_place ? grads.x.matrix() : rows);
+    dgrad.epilogue.zero_fill = in_place;
     Quantizer(stage, recipe, dgrad).weights().gradients().multiply();
+    if (in_place) return;
     const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
     if (grads.x) stage.launch(dispatch::GatherReduce{rows, slots, grads.x.matrix()});
     if (grads.weights) stage.launch(dispatch::RowDots{layer.x.matrix(), rows, slots, grads.weights.matrix()});

@@ -1,25 +1,51 @@
-// The few steps of the backward pass that touch one number for each slot.
+// The few steps that touch one number for each slot.
 #pragma once
 
 #include <cstdint>
 
 #include "core/matrix.h"
 #include "dispatch/plan.h"
+#include "gemm/groups.h"
 
 namespace turnout::experts {
 
-// A dropped slot gets the number of experts.
+// A slot's local expert, or the number of experts if it is dropped. `map` is optional.
+TURNOUT_HOST_DEVICE int32_t local_id(const dispatch::Plan& plan, const Matrix& map, int32_t slot) {
+  const auto k = static_cast<int32_t>(plan.ids.cols);
+  int64_t id = plan.ids.load_index(slot / k, slot % k);
+  if (map) id = id >= 0 && id < map.rows ? map.load_index(id) : -1;
+  return dispatch::bucket_of(id, plan.expert_offset.load(), plan.num_experts);
+}
+
 struct FindLocalId {
-  Matrix ids;
-  DeviceScalar expert_offset;
-  int32_t num_experts;
+  dispatch::Plan plan;
+  Matrix map;
   int32_t* local_ids;
 
+  TURNOUT_HOST_DEVICE void operator()(int64_t slot) const {
+    local_ids[slot] = local_id(plan, map, static_cast<int32_t>(slot));
+  }
+};
+
+// The plan of rows that are sorted already, each of which is its own slot.
+struct NumberRows {
+  gemm::GroupTable groups;
+  int32_t* order;
+  int32_t* position;
+  int32_t* local_ids;  // optional
+
   TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
-    const auto slot = static_cast<int32_t>(item);
-    const auto k = static_cast<int32_t>(ids.cols);
-    local_ids[slot] =
-        dispatch::bucket_of(ids.load_index(slot / k, slot % k), expert_offset.load(), num_experts);
+    const auto row = static_cast<int32_t>(item);
+    const gemm::GroupSummary summary = *groups.summary;
+    order[row] = row;
+    position[row] = row >= summary.begin && row < summary.end ? row : -1;
+    if (local_ids == nullptr) return;
+    int32_t group = groups.count;
+    for (int32_t i = 0; i < summary.occupied; ++i) {
+      const gemm::GroupSpan span = groups.spans[i];
+      if (row >= span.begin && row - span.begin < span.rows) group = span.group;
+    }
+    local_ids[row] = group;
   }
 };
 

@@ -19,6 +19,7 @@ struct Activation {
   Curve curve = Curve::kSwish;
   bool gated = true;
   bool interleaved = false;  // gate and up alternate, instead of all gates coming first
+  bool is_plain = false;     // it may be taken for SwiGLU with no limit
   float alpha = 1.0F;
   float limit = INFINITY;
   float up_shift = 0.0F;
@@ -37,7 +38,7 @@ struct NamedActivation {
 
 // In the order of turnout_activation.
 inline constexpr std::array kActivations{
-    NamedActivation{"swiglu", {.curve = Curve::kSwish}},
+    NamedActivation{"swiglu", {.curve = Curve::kSwish, .is_plain = true}},
     NamedActivation{"swiglu_oai", {.curve = Curve::kSwish, .alpha = 1.702F, .limit = 7.0F, .up_shift = 1.0F}},
     NamedActivation{"geglu", {.curve = Curve::kGelu}},
     NamedActivation{"gelu", {.curve = Curve::kGelu, .gated = false}},
@@ -91,14 +92,27 @@ struct Activated {
   float by_up;
 };
 
-// `up` is ignored if the activation is not gated. Unused results cost nothing.
-template <Curve kCurve>
+// `up` is ignored if the activation is not gated. Unused results cost nothing. kPlain says that it is SwiGLU
+// with no limit, which gives the same bits in two thirds of the instructions.
+template <Curve kCurve, bool kPlain = false>
 TURNOUT_HOST_DEVICE Activated activate(const Activation& activation, float gate, float up) {
+  if constexpr (kPlain) {
+    const CurvePoint point = evaluate<kCurve>(gate, 1.0F);
+    const float factor = up + 0.0F;
+    return {point.value * factor, point.slope * factor, point.value};
+  }
   const float limit = activation.limit;
   const CurvePoint point = evaluate<kCurve>(at_most(gate, limit), activation.alpha);
   const float factor = activation.gated ? at_most(at_least(up, -limit), limit) + activation.up_shift : 1.0F;
   return {point.value * factor, gate > limit ? 0.0F : point.slope * factor,
           fabsf(up) > limit ? 0.0F : point.value};
+}
+
+// Calls `body.operator()<kCurve, kPlain>()`.
+template <typename Body>
+TURNOUT_HOST_DEVICE void dispatch_activation(const Activation& activation, Body&& body) {
+  if (activation.is_plain) return body.template operator()<Curve::kSwish, true>();
+  dispatch_curve(activation.curve, [&]<Curve kCurve>() { body.template operator()<kCurve, false>(); });
 }
 
 }  // namespace turnout::gemm

@@ -46,10 +46,14 @@ OperandArgument read_splits(Call& call, const OperandFields& fields, DType dtype
   return {shape_alone({stored.rows, stored.cols}, dtype, fields.name), stored};
 }
 
-Recipe read_recipe(Call& call, const turnout_recipe& recipe, uint64_t seed, const DLTensor* seed_tensor) {
+Recipe read_recipe(Call& call, const turnout_recipe& recipe, uint32_t options, uint64_t seed,
+                   const DLTensor* seed_tensor) {
   const auto index = bit_cast<uint32_t>(recipe);
   require(index < quant::kRecipes.size(), "recipe must be a turnout_recipe, got ", index);
-  return {index > 0 ? std::optional(quant::kRecipes.at(index)) : std::nullopt,
+  const quant::RecipeDefinition& rules = quant::kRecipes.at(index);
+  require((options & ~rules.options) == 0, "recipe_options must be among the flags ", rules.options,
+          " of recipe ", rules.name, ", got ", options);
+  return {index > 0 ? std::optional(rules.with(options)) : std::nullopt,
           quant::read_seed(call, seed, seed_tensor)};
 }
 

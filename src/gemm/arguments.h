@@ -39,6 +39,7 @@ OperandArgument read_weight(Call& call, const OperandFields& fields, DType dtype
 OperandArgument read_splits(Call& call, const OperandFields& fields, DType dtype,
                             std::optional<quant::Descriptor>& descriptor);
 
-Recipe read_recipe(Call& call, const turnout_recipe& recipe, uint64_t seed, const DLTensor* seed_tensor);
+Recipe read_recipe(Call& call, const turnout_recipe& recipe, uint32_t options, uint64_t seed,
+                   const DLTensor* seed_tensor);
 
 }  // namespace turnout::gemm

@@ -37,6 +37,12 @@ struct GroupTable {
   int32_t rows = 0;  // of the whole buffer, covered or not
   // Optional, by local index: what a product has stored for its `next`.
   uint32_t* progress = nullptr;
+  // Among which the rows are spread, if that is more than the local ones. It only guides choices of speed.
+  int64_t all_groups = 0;
+
+  int64_t likely_rows() const {
+    return all_groups > count ? ceil_div(int64_t{rows} * count, all_groups) : rows;
+  }
 
   TURNOUT_HOST_DEVICE void enter(int32_t place, const GroupSpan& span) const {
     spans[place] = span;

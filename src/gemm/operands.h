@@ -14,7 +14,7 @@ inline bool is_basic(const Problem& product) {
   if (product.has_quantized_operand() || product.next != nullptr || product.last_out || product.b.gathered)
     return false;
   if (product.kind == Kind::kWgrad && product.b.matrix().cols != product.output_width()) return false;
-  const bool stores = product.epilogue.finish == Finish::kStore;
+  const bool stores = product.only_stores();
   if (product.scales_steps()) return stores && !product.a.gathered && !product.second.b;
   return stores || product.activation_type() == product.a.dtype();
 }
@@ -26,7 +26,7 @@ inline bool is_packed(const Problem& product) {
   const Operand& a = product.a;
   return product.kind == Kind::kFprop && product.b.quantized != nullptr && product.b.transposed &&
          !product.second.a && a.quantized == nullptr && !a.scales && a.dtype() == DType::kBFloat16 &&
-         (product.epilogue.finish == Finish::kStore || product.activation_type() == DType::kBFloat16) &&
+         (product.only_stores() || product.activation_type() == DType::kBFloat16) &&
          product.groups.count > 0 && product.groups.rows > 0 && a.matrix().cols > 0 &&
          product.output_width() > 0;
 }

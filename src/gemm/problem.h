@@ -81,7 +81,9 @@ struct Segment {
 // What becomes of a row of p + bias[g], of n columns (2n if the activation is gated and applied). T is the
 // type of the pre-activations, and of every matrix here except where noted.
 enum class Finish : uint8_t {
-  kStore,     // out = p, in any float type
+  // out = p, in any float type. If the slots of an fprop have weights, out = slots.weight(r) * (p rounded to
+  // T).
+  kStore,
   kActivate,  // h = p rounded to T; preactivation = h, if given; out = activation(h)
   // With G = p rounded to T, a = activation(preactivation) and s = slots.weight(r):
   // grad_preactivation = s * G * a'; out = s * a, if given; and dots[r][i] = the sum of G * a over the i-th
@@ -119,6 +121,7 @@ struct Problem {
   const int32_t* first_blocks = nullptr;
   bool batch_invariant = false;  // a row's bits must not depend on the other rows, or on their number
   bool by_recipe = false;        // a recipe quantized the operands
+  bool allow_tf32 = false;
   // Optional: an fprop over the same groups that multiplies this one's `out` and stores. The results are
   // those of running them in turn, but a backend may overlap them.
   const Problem* next = nullptr;
@@ -135,6 +138,12 @@ struct Problem {
   TURNOUT_HOST_DEVICE int64_t product_width() const { return output_width() * (multiplies_pairs() ? 2 : 1); }
   // Whether the second segment continues the sum, rather than giving the ups.
   TURNOUT_HOST_DEVICE bool adds_second() const { return second.b && (second.a || kind == Kind::kDgrad); }
+
+  TURNOUT_HOST_DEVICE bool weighs_results() const {
+    return (kind == Kind::kFprop || kind == Kind::kEpilogue) && epilogue.finish == Finish::kStore &&
+           slots.weights;
+  }
+  bool only_stores() const { return epilogue.finish == Finish::kStore && !weighs_results(); }
 
   // The T above.
   DType activation_type() const {

@@ -36,9 +36,16 @@ constexpr int64_t kMostStreamingRows = 64;
 constexpr int64_t kWidestGatheringFprop = 1792;
 constexpr int64_t kWidestGatheringDgrad = 512;
 constexpr int64_t kWidestGatheringWgrad = 640;
+// Up to here a wgrad mostly stores, and a gathered operand would force it to store across the lines of
+// memory.
+constexpr int64_t kMostCopyingWgradRows = 512;
+// A shard's batch is cut into parts to keep its scratch below the first, but only down to the second: with
+// fewer rows, a part would spend its time on reading the weights again.
+constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;
+constexpr int64_t kLeastRowsInPart = 256;
 
 bool has_at_most(int64_t mean_rows, const Problem& product) {
-  return product.groups.rows <= mean_rows * product.groups.count;
+  return product.groups.likely_rows() <= mean_rows * product.groups.count;
 }
 
 // Whether a backend that can take the product whole would beat the fallback.
@@ -99,10 +106,21 @@ void run(Stage stage, const Problem& product) {
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (product.by_recipe) return false;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
-  if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
-  if (product.kind == Kind::kWgrad) return product.b.matrix().cols <= kWidestGatheringWgrad;
-  return product.product_width() <=
-         (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+  if (!queue.on_gpu) return true;
+  if (product.kind == Kind::kWgrad) {
+    const int64_t width = (product.b.gathered ? product.a : product.b).matrix().cols;
+    return !has_at_most(kMostCopyingWgradRows, product) && width <= kWidestGatheringWgrad;
+  }
+  return has_at_most(kMostStreamingRows, product) ||
+         product.product_width() <=
+             (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+}
+
+int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes) {
+  if (groups.count == 0) return 1;
+  const int64_t wanted =
+      min_of(ceil_div(groups.rows * row_bytes, kSmallScratchBytes), groups.all_groups / groups.count);
+  return max_of<int64_t>(min_of(wanted, groups.likely_rows() / groups.count / kLeastRowsInPart), 1);
 }
 
 }  // namespace turnout::gemm

@@ -35,8 +35,12 @@ const Backend* select(const Problem& product, const Card& card);
 // On the selected backend, or else through the fallback.
 void run(Stage stage, const Problem& product);
 
-// For a product whose `a` is gathered: whether it is to stay so, rather than be given a sorted copy.
+// For a product with a gathered operand: whether it is to stay so, rather than be given a sorted copy.
 bool gathers_in_loader(const Queue& queue, const Problem& product);
+
+// A shard needs scratch for all the slots that might be its own, though few are. This is the number of equal
+// parts in which it takes the tokens, with `row_bytes` of scratch for each slot.
+int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes);
 
 // Up to this many rows, a batched product leaves its right operand packed.
 inline constexpr int kMostPackedBatchRows = 128;

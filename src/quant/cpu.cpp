@@ -70,10 +70,10 @@ struct LoadedTile {
   }
 };
 
-TURNOUT_CPU_CLONES void transform_and_measure(LoadedTile& tile, bool hadamard) {
+TURNOUT_CPU_CLONES void transform_and_measure(LoadedTile& tile, bool hadamard, bool is_unsigned) {
   for (int line = 0; line < kTileSide; ++line) {
     for (int run = 0; run < kRunsPerTile; ++run) {
-      if (hadamard) rounded_hadamard_transform(tile.lines[line][run]);
+      if (hadamard) rounded_hadamard_transform(tile.lines[line][run], is_unsigned);
       tile.amaxes[line][run] = amax_of(tile.lines[line][run]);
     }
   }
@@ -86,7 +86,7 @@ std::unique_ptr<LoadedTile> load(const QuantizeJob& job, const Tile& tile, bool 
   auto loaded = std::make_unique_for_overwrite<LoadedTile>();
   dispatch_float(x.dtype,
                  [&]<typename T>() { load_lines<T>(columnwise ? x.transposed() : x, loaded->lines); });
-  transform_and_measure(*loaded, columnwise && job.out.hadamard);
+  transform_and_measure(*loaded, columnwise && job.out.hadamard, job.out.unsigned_hadamard);
   return loaded;
 }
 

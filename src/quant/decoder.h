@@ -191,7 +191,8 @@ TURNOUT_HOST_DEVICE void dequantize_columns(const DequantizeJob& job, const Tile
     if (col >= job.from.cols) continue;
     Run run;
     decoder.decode(col, row, run.values);
-    if (kFamily == Family::kNvFp4 && job.from.hadamard && !job.as_stored) inverse_hadamard_transform(run);
+    if (kFamily == Family::kNvFp4 && job.from.hadamard && !job.as_stored)
+      inverse_hadamard_transform(run, job.from.unsigned_hadamard);
     store_values(out, col, row, run.values);
   }
 }

@@ -69,6 +69,8 @@ void Descriptor::read_layout() {
   tensor_.format = read_format(fields_);
   tensor_.swizzled = fields_.swizzled != 0;
   tensor_.hadamard = fields_.hadamard != 0;
+  tensor_.unsigned_hadamard = fields_.unsigned_hadamard != 0;
+  require(tensor_.hadamard || !tensor_.unsigned_hadamard, "unsigned_hadamard needs the Hadamard transform");
   tensor_.is_split = arrangement == TURNOUT_ARRANGEMENT_SPLITS;
   tensor_.parts = is_whole ? 1 : read_length(fields_.num_parts, "num_parts");
   tensor_.rows = read_length(fields_.rows, "rows");

@@ -13,6 +13,13 @@ TURNOUT_HOST_DEVICE constexpr float hadamard_weight(int index) {
   return ((kNegatedInputs >> index) & 1U) != 0 ? -0.25F : 0.25F;
 }
 
+// Undoes the signs, for a transform that is to have none.
+TURNOUT_HOST_DEVICE void cancel_signs(Run& run) {
+  TURNOUT_UNROLL
+  for (int i = 0; i < kRunLength; ++i)
+    run.values[i] = hadamard_weight(i) < 0 ? -run.values[i] : run.values[i];
+}
+
 template <int kDistance>
 TURNOUT_HOST_DEVICE void butterflies(Run& run) {
   TURNOUT_UNROLL
@@ -27,7 +34,8 @@ TURNOUT_HOST_DEVICE void butterflies(Run& run) {
 }
 
 // The weights' products are exact, so fusing them changes nothing. Adding zero makes each sum start at +0.
-TURNOUT_HOST_DEVICE void hadamard_transform(Run& run) {
+TURNOUT_HOST_DEVICE void hadamard_transform(Run& run, bool is_unsigned) {
+  if (is_unsigned) cancel_signs(run);
   TURNOUT_UNROLL
   for (int i = 0; i < kRunLength; i += 2) {
     const float first = run.values[i] * hadamard_weight(i) + 0.0F;
@@ -39,8 +47,8 @@ TURNOUT_HOST_DEVICE void hadamard_transform(Run& run) {
 }
 
 // What is quantized: the transform, rounded to bfloat16.
-TURNOUT_HOST_DEVICE void rounded_hadamard_transform(Run& run) {
-  hadamard_transform(run);
+TURNOUT_HOST_DEVICE void rounded_hadamard_transform(Run& run, bool is_unsigned) {
+  hadamard_transform(run, is_unsigned);
   TURNOUT_UNROLL
   for (float& value : run.values) {
 #ifdef __CUDA_ARCH__
@@ -52,10 +60,11 @@ TURNOUT_HOST_DEVICE void rounded_hadamard_transform(Run& run) {
   }
 }
 
-TURNOUT_HOST_DEVICE void inverse_hadamard_transform(Run& run) {
+TURNOUT_HOST_DEVICE void inverse_hadamard_transform(Run& run, bool is_unsigned) {
   butterflies<1>(run);
   TURNOUT_UNROLL
   for (int i = 0; i < kRunLength; ++i) run.values[i] *= hadamard_weight(i);
+  if (is_unsigned) cancel_signs(run);
 }
 
 }  // namespace turnout::quant

@@ -69,6 +69,7 @@ struct QuantizedTensor {
   Format format;
   bool swizzled = false;
   bool hadamard = false;
+  bool unsigned_hadamard = false;
   bool is_split = false;
   // Splits that only a product reads. Nothing is written outside them, and transposed FP8 codes are one
   // [cols, 128 * bands] array.

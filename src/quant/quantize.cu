@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
   if (job.out.hadamard) {
     col_amax = 0;
     shared.tile.for_each_column_run([&](Run& run, int, int) {
-      hadamard_transform(run);
+      hadamard_transform(run, job.out.unsigned_hadamard);
       col_amax = fmaxf(col_amax, amax_of(run));
     });
     col_amax = round_to<BFloat16>(col_amax);
@@ -131,7 +131,7 @@ __device__ __forceinline__ void encode_lines(const QuantizeJob& job, const Tile&
   const auto writer = encoder.writer(threadIdx.x % kRunsPerTile);
   StagedScales& staged = kColumnwise ? shared.col_scales : shared.row_scales;
   const auto encode = [&](Run& run, int line, int run_index) {
-    if (kMayTransform && job.out.hadamard) rounded_hadamard_transform(run);
+    if (kMayTransform && job.out.hadamard) rounded_hadamard_transform(run, job.out.unsigned_hadamard);
     float amax = encoder.part_amax();
     if (kHasSquares && job.out.format.blocking == Blocking::kSquare) {
       amax = __uint_as_float(shared.square_amax[square_index<kFamily>(line, run_index, kColumnwise)]);

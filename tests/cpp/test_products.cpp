@@ -28,7 +28,7 @@ double activated(const Activation& activation, double gate, double up) {
   return activation.gated ? value * (std::clamp(up, -limit, limit) + activation.up_shift) : value;
 }
 
-const std::vector<Activation> kTried{{},
+const std::vector<Activation> kTried{{.is_plain = true},
                                      {.interleaved = true, .alpha = 1.702F, .limit = 1.3F, .up_shift = 1},
                                      {.curve = Curve::kGelu},
                                      {.curve = Curve::kRelu, .gated = false},
@@ -78,6 +78,7 @@ class Products : public ProductTest, public testing::WithParamInterface<Case> {
   // The product into `stored`, and then its epilogue with no operands.
   void compute_in_two_passes(const Problem& product, const Matrix& stored) {
     Problem storing = product;
+    storing.slots.weights = {};
     storing.epilogue = {.bias = product.epilogue.bias};
     storing.out = Operand::rows(stored);
     compute(storing);
@@ -161,6 +162,23 @@ TEST_P(Products, SecondSegmentWithItsOwnRowsEntersBeforeTheActivation) {
     return dot(product.a.matrix(), slots.token(row), product.b.data[group_of(row)], col) +
            dot(product.second.a.matrix(), row, product.second.b.data[group_of(row)], col);
   });
+}
+
+TEST_P(Products, StoreWeighsItsRows) {
+  for (const bool own_pass : {false, true}) {
+    const Problem product{.groups = groups,
+                          .slots = slots,
+                          .a = Operand::rows(random(all_rows, in, dtype)),
+                          .b = {weights(in, n, dtype)},
+                          .out = Operand::rows(blank(all_rows, n, dtype)),
+                          .epilogue = {.bias = random(kGroups, n, dtype)}};
+    own_pass ? compute_in_two_passes(product, product.out.matrix()) : compute(product);
+    expect_close("out", product.out.matrix(), covered_rows, dtype, [&](int64_t row, int64_t col) {
+      return slots.weight(row) * (dot(product.a.matrix(), row, product.b.data[group_of(row)], col) +
+                                  product.epilogue.bias.load_float(group_of(row), col));
+    });
+    expect_other_rows_unwritten(product.out.matrix());
+  }
 }
 
 TEST_P(Products, StoreWithFactors) {

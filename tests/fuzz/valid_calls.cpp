@@ -4,6 +4,8 @@
 #include <string_view>
 
 #include "author.h"
+#include "gemm/activation.h"
+#include "quant/recipes.h"
 
 namespace turnout::fuzz {
 namespace {
@@ -270,6 +272,7 @@ struct Groups {
 turnout_recipe optional_recipe(Author& a) {
   const auto recipe = static_cast<turnout_recipe>(a.set("recipe", a.maybe() ? 0 : a.few()));
   if (recipe == TURNOUT_RECIPE_NVFP4) a.scalar("seed", 7);
+  if (a.maybe()) a.set("recipe_options", a.random.below(64) & quant::kRecipes.at(recipe).options);
   return recipe;
 }
 
@@ -321,17 +324,29 @@ void grouped_gemm_weight_grad(Author& a) {
 
 class Layer {
  public:
-  explicit Layer(Author& a)
-      : a_(a), dtype_(a.float_type()), x_{a.length(), a.length()}, slots_{x_[0], a.few()} {
+  Layer(Author& a, bool sorted)
+      : a_(a), dtype_(a.float_type()), x_{a.length(), a.length()}, slots_{x_[0], sorted ? 1 : a.few()} {
     const int64_t experts = a.few();
     const int64_t width = a.length();
-    const bool gated = a.set("activation", a.random.below(7)) <= TURNOUT_ACTIVATION_GEGLU;
+    const bool gated =
+        gemm::kActivations.at(a.set("activation", a.random.below(gemm::kActivations.size()))).defaults.gated;
     const bool separate = gated && !a.flag("interleaved") && a.maybe();
     hidden_ = {slots_[0] * slots_[1], gated ? 2 * width : width};
     a.input("x", dtype_, x_);
-    a.indices("ids", a.index_type(), slots_, -1, experts + 2);
-    a.input("weights", a.float_type(), slots_);
-    a.scalar("expert_offset", a.random.below(2));
+    if (!sorted && a.random.one_in(3)) {
+      a.indices("expert_map", kInt32, {experts + 1}, -1, experts);
+    } else {
+      a.scalar("expert_offset", a.random.below(2));
+    }
+    if (sorted) {
+      a.input("group_sizes", a.index_type(), {experts + 1}, a.sizes(experts + 1, x_[0]));
+      slots_.pop_back();
+    } else {
+      a.indices("ids", a.index_type(), slots_, -1, experts + 2);
+    }
+    if (!sorted || a.maybe()) a.input("weights", a.float_type(), slots_);
+    if (a.maybe()) a.set("total_experts", experts * a.few());
+    a.flag("allow_tf32");
     weight_inputs_ = a.flag("weight_inputs");
     const turnout_recipe recipe = optional_recipe(a);
     if (recipe != TURNOUT_RECIPE_NVFP4 && recipe != TURNOUT_RECIPE_FP8) a.flag("batch_invariant");
@@ -374,7 +389,8 @@ class Layer {
       if (tensor != a_.draft.tensors.end() && a_.maybe())
         a_.output("grad_" + name, dtype, tensor->second.shape);
     }
-    if (of_routing_weights && a_.maybe()) a_.output("grad_weights", a_.float_type(), slots_);
+    if (of_routing_weights && a_.draft.tensors.contains("weights") && a_.maybe())
+      a_.output("grad_weights", a_.float_type(), slots_);
   }
 
   Author& a_;
@@ -443,9 +459,12 @@ const std::map<std::string_view, void (*)(Author&)> kValidCalls{
     {"convert_scales", convert_scales},
     {"grouped_gemm", grouped_gemm},
     {"grouped_gemm_weight_grad", grouped_gemm_weight_grad},
-    {"experts", [](Author& a) { Layer(a).forward(); }},
-    {"experts_down_backward", [](Author& a) { Layer(a).down_backward(); }},
-    {"experts_up_backward", [](Author& a) { Layer(a).up_backward(); }},
+    {"experts", [](Author& a) { Layer(a, false).forward(); }},
+    {"experts_down_backward", [](Author& a) { Layer(a, false).down_backward(); }},
+    {"experts_up_backward", [](Author& a) { Layer(a, false).up_backward(); }},
+    {"sorted_experts", [](Author& a) { Layer(a, true).forward(); }},
+    {"sorted_experts_down_backward", [](Author& a) { Layer(a, true).down_backward(); }},
+    {"sorted_experts_up_backward", [](Author& a) { Layer(a, true).up_backward(); }},
     {"strided_batched_gemm", strided_batched_gemm}};
 
 }  // namespace

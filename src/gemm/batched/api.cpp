@@ -184,7 +184,7 @@ void strided_batched_gemm(Call& call, const turnout_strided_batched_gemm_args& a
                                    std::pair("n", args.n), std::pair("k", args.k)}) {
     require(size >= 0 && size <= INT32_MAX, name, " must be between 0 and 2^31 - 1, got ", size);
   }
-  Product product{.alpha = args.alpha, .beta = args.beta};
+  Product product{.alpha = args.alpha, .beta = args.beta, .allow_tf32 = args.allow_tf32 != 0};
   read_operands(call, args, product);
   read_results(call, args, product);
   product.native_mxfp8 =

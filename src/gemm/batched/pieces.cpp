@@ -96,6 +96,7 @@ void Pieces::run_place(const Place& place) {
 // Gives `piece` its operands.
 void Pieces::multiply(Product piece, const Place& place, int64_t first_depth) {
   const Range depth = piece_at(first_depth, plan_.piece.depth, product_.depth());
+  piece.allow_tf32 = product_.allow_tf32;
   piece.left = product_.left.window(place.batches, place.rows, depth);
   piece.right = product_.right.window(place.batches, place.cols, depth);
   if (!product_.native_mxfp8 || !fits_native_mxfp8(piece)) {

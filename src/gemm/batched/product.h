@@ -47,6 +47,7 @@ struct Product {
   float alpha = 1;
   float beta = 0;
   bool native_mxfp8 = false;
+  bool allow_tf32 = false;
 
   int64_t depth() const { return left.matrices().first.cols; }
 };

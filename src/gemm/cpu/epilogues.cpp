@@ -42,7 +42,7 @@ struct Pairing {
 };
 
 template <typename Body>
-void dispatch_activation(const Activation& activation, Body body) {
+void dispatch_pairing(const Activation& activation, Body body) {
   dispatch_curve(activation.curve, [&]<Curve kCurve>() {
     if (!activation.gated) return body.template operator()<kCurve, Pairing<false, false>>();
     if (activation.interleaved) return body.template operator()<kCurve, Pairing<true, true>>();
@@ -115,6 +115,7 @@ class RowFinisher {
   void finish(int64_t row, float* accumulators) const {
     if (has_factors_) scale_row(factors_, cols_.size * (product_.multiplies_pairs() ? 2 : 1), accumulators);
     if (product_.epilogue.bias) add_bias(accumulators);
+    if (product_.weighs_results()) weigh(row, accumulators);
     if (product_.epilogue.finish == Finish::kActivate) {
       activate(row, accumulators);
     } else if (product_.epilogue.finish == Finish::kActivateGrad) {
@@ -142,12 +143,18 @@ class RowFinisher {
                  [&](Range run, float* part) { add_row(product_.epilogue.bias, group_, run, 1.0F, part); });
   }
 
+  void weigh(int64_t row, float* accumulators) const {
+    round_row(product_.a.dtype(), accumulators, cols_.size);
+    const float weight = product_.slots.weight(row);
+    for (int64_t i = 0; i < cols_.size; ++i) accumulators[i] = weight * accumulators[i] + 0.0F;
+  }
+
   void activate(int64_t row, float* accumulators) const {
     for_each_run(runs_, accumulators, [&](Range run, float* part) {
       round_row(product_.a.dtype(), part, run.size);
       if (product_.epilogue.preactivation) store_row(part, product_.epilogue.preactivation, row, run);
     });
-    dispatch_activation(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
+    dispatch_pairing(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
       activate_row<kCurve, Pairs>(product_.epilogue.activation, accumulators, cols_.size, out_);
     });
     store_row(out_, product_.out.matrix(), row, cols_);
@@ -157,7 +164,7 @@ class RowFinisher {
     round_row(product_.a.dtype(), accumulators, cols_.size);
     for_each_run(runs_, pairs_,
                  [&](Range run, float* part) { load_row(product_.epilogue.preactivation, row, run, part); });
-    dispatch_activation(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
+    dispatch_pairing(product_.epilogue.activation, [&]<Curve kCurve, typename Pairs>() {
       differentiate_row<kCurve, Pairs>(product_.epilogue.activation, pairs_, cols_.size,
                                        product_.slots.weight(row), accumulators, grad_pairs_, out_);
     });

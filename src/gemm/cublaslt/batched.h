@@ -26,7 +26,8 @@ inline cuda::BlasProduct column_major(const Product& product) {
           .transpose_a = !product.right.transposed,
           .transpose_b = product.left.transposed,
           .alpha = product.alpha,
-          .beta = product.beta};
+          .beta = product.beta,
+          .tf32 = product.allow_tf32 && product.left.value_type() == DType::kFloat32};
 }
 
 // Whether cuBLASLt has the types of a product's C and D.

@@ -93,22 +93,25 @@ Scales tabulate_row_scales(Stage& stage, const QuantizedTensor& x, const int32_t
 template <typename Store>
 void store_then_finish(Stage stage, const Problem& product, Store&& store) {
   const Epilogue& epilogue = product.epilogue;
-  if (epilogue.finish == Finish::kStore) return store(stage, product);
-  const bool kept = epilogue.finish == Finish::kActivate && epilogue.preactivation;
+  if (product.only_stores()) return store(stage, product);
   const int64_t width = product.product_width();
-  // Laid out like the pre-activations, so that training and inference get the same kernel.
   const DType dtype = product.activation_type();
   const int64_t rows = product.groups.rows;
+  const bool kept = epilogue.finish == Finish::kActivate && epilogue.preactivation;
+  Matrix stored = kept ? epilogue.preactivation : product.out.matrix();
+  // Laid out like the pre-activations, so that training and inference get the same kernel.
+  if (!kept && !product.weighs_results())
+    stored = Matrix::packed(stage.take_matrix(dtype, rows, width).data, dtype, rows, width);
   Problem storing = product;
-  storing.epilogue = {.bias = epilogue.bias};
-  storing.out =
-      Operand::rows(kept ? epilogue.preactivation
-                         : Matrix::packed(stage.take_matrix(dtype, rows, width).data, dtype, rows, width));
+  storing.slots.weights = {};
+  storing.out = Operand::rows(stored);
+  storing.epilogue = {.bias = epilogue.bias, .zero_fill = epilogue.zero_fill};
   store(stage, storing);
   Problem pass{Kind::kEpilogue, product.groups, product.slots, storing.out};
   pass.out = product.out;
   pass.epilogue = epilogue;
   pass.epilogue.bias = {};
+  pass.epilogue.zero_fill = false;
   if (kept) pass.epilogue.preactivation = {};
   gemm::run(stage, pass);
 }
@@ -240,8 +243,7 @@ void run_fprop_or_dgrad(Stage stage, const Problem& product) {
     return gemm::run(stage, *product.next);
   }
   if (!product.has_quantized_operand()) {
-    if (product.epilogue.finish == Finish::kStore)
-      fail(TURNOUT_INTERNAL_ERROR, "no backend takes this product");
+    if (product.only_stores()) fail(TURNOUT_INTERNAL_ERROR, "no backend takes this product");
     return store_then_finish(stage, product, gemm::run);
   }
   if (product.groups.count == 0 || product.a.matrix().cols == 0) return multiply_nothing(stage, product);

@@ -1,4 +1,4 @@
-// An activation or its gradient as a pass of its own, on every GPU.
+// An epilogue as a pass of its own, on every GPU.
 //
 // Half a warp takes a strip of a row: kRuns runs of kDotColumns output columns, of which each thread has one
 // octet. A thread starts all its loads before it uses any, which keeps enough bytes in flight.
@@ -57,6 +57,20 @@ __device__ __forceinline__ void differentiate_strip(const Problem& product, int6
   }
 }
 
+template <typename T>
+__device__ __forceinline__ void weigh_strip(const Problem& product, int64_t row, int64_t first_col) {
+  const Matrix& stored = product.a.matrix();
+  Octet<T> loaded[kRuns];
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i) {
+    const int64_t col = first_col + i * kDotColumns;
+    loaded[i] = load_octet<T>(stored, row, col, octet_count(col, stored.cols));
+  }
+#pragma unroll
+  for (int i = 0; i < kRuns; ++i)
+    weigh_octet<T>(product, row, first_col + i * kDotColumns, loaded[i].floats());
+}
+
 // Whether every row between the groups' first and last is in one of them. A whole warp calls this.
 __device__ __forceinline__ bool has_no_gaps(const GroupSpan* spans, const GroupSummary& summary) {
   int32_t rows = 0;
@@ -84,7 +98,9 @@ __global__ void __launch_bounds__(kThreads<T, kFinish>, 1)
       strip %= row_strips;
       if (row >= end) break;
       const uint32_t col = strip * kStripColumns + threadIdx.x % kStripThreads * kOctet;
-      if constexpr (kFinish == Finish::kActivate) {
+      if constexpr (kFinish == Finish::kStore) {
+        weigh_strip<T>(product, row, col);
+      } else if constexpr (kFinish == Finish::kActivate) {
         activate_strip<T>(product, row, col);
       } else {
         differentiate_strip<T>(product, row, col);
@@ -108,6 +124,7 @@ void launch_pass(void* stream, const Problem& product) {
 
 void run_epilogue(void* stream, const Problem& product) {
   dispatch_float(product.a.dtype(), [&]<typename T>() {
+    if (product.weighs_results()) return launch_pass<T, Finish::kStore>(stream, product);
     if (product.epilogue.finish == Finish::kActivate)
       return launch_pass<T, Finish::kActivate>(stream, product);
     launch_pass<T, Finish::kActivateGrad>(stream, product);

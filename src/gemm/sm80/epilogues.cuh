@@ -102,6 +102,27 @@ __device__ __forceinline__ void store_tile(const Destination& to, const RowTile&
   });
 }
 
+// Of values that are rounded to T already.
+template <typename T>
+__device__ __forceinline__ void weigh_octet(const Problem& product, int64_t row, int64_t col, Floats values) {
+  const float weight = product.slots.weight(row);
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) values[i] = fmaf(weight, values[i], 0.0F);
+  store_octet<T>(product.out.matrix(), row, col, octet_count(col, product.output_width()), values);
+}
+
+template <typename T>
+__device__ __forceinline__ void weigh_tile(const Problem& product, const RowTile& tile,
+                                           const WarpAccumulators& accumulators) {
+  const int own = column_in_tile(kTileSide);
+  const int64_t col = tile.first_col + own;
+  const Floats bias =
+      load_bias(product.epilogue.bias, tile.group, col, octet_count(col, product.output_width()));
+  finish_tile(accumulators, tile.rows.count, kTileSide, [&](int row, AccumulatorRow values) {
+    weigh_octet<T>(product, tile.rows.first + row, col, rounded<T>(values.octet(own) + bias));
+  });
+}
+
 // `h` has the rounded pre-activations of the outputs from `col` on, in the order of memory.
 template <typename T>
 __device__ __forceinline__ void activate_octet(const Problem& product, int64_t row, int64_t col,

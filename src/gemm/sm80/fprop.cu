@@ -36,10 +36,10 @@ __device__ __forceinline__ void multiply_part(const Problem& product, const RowT
   const WeightPanel b = weight_panel(product, tile, part, 1);
   if (a.w.row_stride < a.w.col_stride) {
     LineLoader<T> right[2] = {{{a.w.transposed()}, a.cols}, {{b.w.transposed()}, b.cols}};
-    multiply_tile<T>(left, right, depth, tile.rows.count, accumulators);
+    multiply_tile<T>(left, right, depth, tile.rows.count, product.allow_tf32, accumulators);
   } else {
     DepthLoader<T> right[2] = {{{a.w}, a.cols, 0, depth}, {{b.w}, b.cols, 0, depth}};
-    multiply_tile<T>(left, right, depth, tile.rows.count, accumulators);
+    multiply_tile<T>(left, right, depth, tile.rows.count, product.allow_tf32, accumulators);
   }
 }
 
@@ -50,7 +50,9 @@ __device__ __forceinline__ void compute_tile(const Problem& product, const RowTi
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) multiply_part<T>(product, tile, part, accumulators);
   if (product.b.scales) apply_factors(product, tile, accumulators);
-  if (product.epilogue.finish == Finish::kStore) {
+  if (product.weighs_results()) {
+    weigh_tile<T>(product, tile, accumulators);
+  } else if (product.epilogue.finish == Finish::kStore) {
     store_tile({product.out.matrix(), product.epilogue.bias}, tile, accumulators);
   } else if (product.epilogue.finish == Finish::kActivate) {
     activate_tile<T>(product, tile, accumulators);

@@ -185,7 +185,7 @@ void launch_blocks(void* stream, const Params& params) {
 
 bool takes_tall_tiles(const GroupTable& groups) {
   constexpr int64_t kMostMeanRows = 24;
-  return groups.rows > kMostMeanRows * groups.count &&
+  return groups.likely_rows() > kMostMeanRows * groups.count &&
          std::cmp_greater_equal(cuda::current_device().max_shared_bytes, sizeof(Block<true>));
 }
 

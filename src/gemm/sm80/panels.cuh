@@ -36,8 +36,8 @@ __device__ __forceinline__ unsigned chunk_of(unsigned line, unsigned depth) {
   if constexpr (kOrder == Order::kByLine) {
     return line * kLineChunks + ((depth / kLength) ^ (line / 2 % kLineChunks));
   } else {
-    // A warp reads float32 one depth at a time, which needs no permutation.
-    return depth * (kPanelLines / kLength) + ((line / kLength) ^ (sizeof(T) == 2 ? depth % 8 : 0));
+    return depth * (kPanelLines / kLength) +
+           ((line / kLength) ^ (sizeof(T) == 2 ? depth % 8 : depth % 4 * 2));
   }
 }
 

@@ -1,8 +1,8 @@
 // One 128 x 128 tile of a product, computed by a team of four warps.
 //
 // Each operand is two panels, and each warp multiplies one panel of the left operand by one of the right: on
-// tensor cores for 16-bit types, and with float32 multiplications for float32. The accumulators then pass
-// through shared memory, 64 rows at a time, so that an epilogue sees runs of a row.
+// tensor cores for 16-bit types and TF32, and otherwise with float32 multiplications. The accumulators then
+// pass through shared memory, 64 rows at a time, so that an epilogue sees runs of a row.
 #pragma once
 
 #include <cstdint>
@@ -96,10 +96,56 @@ __device__ __forceinline__ void multiply_halves(Panel& left, Panel& right, WarpA
 // `own`.
 template <Order kOrder>
 __device__ __forceinline__ float4 load_four_depths(Panel& panel, int own, int offset, int depth) {
-  const uint4* chunk = &panel.chunks[chunk_of<float, kOrder>(own, depth)];
-  if constexpr (kOrder == Order::kByLine) return reinterpret_cast<const float4*>(chunk)[offset * kLineChunks];
-  const float* first = reinterpret_cast<const float*>(chunk) + own % 4 + offset;
-  return {first[0], first[kPanelLines], first[2 * kPanelLines], first[3 * kPanelLines]};
+  if constexpr (kOrder == Order::kByLine)
+    return reinterpret_cast<const float4*>(
+        &panel.chunks[chunk_of<float, kOrder>(own, depth)])[offset * kLineChunks];
+  // `own` is below 8, and `depth` a multiple of 4.
+  const float* first = reinterpret_cast<const float*>(panel.chunks) + depth * kPanelLines + own;
+  const auto at = [&](int i) { return first[i * kPanelLines + (offset ^ 8 * i)]; };
+  return {at(0), at(1), at(2), at(3)};
+}
+
+// 16 lines by 8 of depth in TF32, as load_fragment has them.
+template <Order kOrder, bool kIsLeft>
+__device__ __forceinline__ void load_tf32(uint32_t (&fragment)[4], Panel& panel, int line, int depth) {
+  const auto line_of = [&](int matrix) { return line + 8 * (kIsLeft ? matrix % 2 : matrix / 2); };
+  const auto depth_of = [&](int matrix) { return depth + 4 * (kIsLeft ? matrix / 2 : matrix % 2); };
+  const int lane = TileTeam::lane();
+  if constexpr (kOrder == Order::kByLine) {
+    ptx::ldmatrix_x4<false>(
+        fragment,
+        ptx::shared_address(
+            &panel.chunks[chunk_of<float, kOrder>(line_of(lane / 8) + lane % 8, depth_of(lane / 8))]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4& chunk =
+          panel.chunks[chunk_of<float, kOrder>(line_of(i) + lane / 4, depth_of(i) + lane % 4)];
+      fragment[i] = reinterpret_cast<const uint32_t*>(&chunk)[lane / 4 % 4];
+    }
+  }
+#pragma unroll
+  for (uint32_t& bits : fragment) bits = ptx::cvt_tf32(bits);
+}
+
+template <Order kLeft, Order kRight>
+__device__ __forceinline__ void multiply_tf32(Panel& left, Panel& right, WarpAccumulators& accumulators) {
+#pragma unroll
+  for (int depth = 0; depth < kPanelDepth<float>; depth += 8) {
+    uint32_t a[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_tf32<kLeft, true>(a[i], left, 16 * i, depth);
+#pragma unroll
+    for (int j = 0; j < 8; j += 2) {
+      uint32_t b[4];
+      load_tf32<kRight, false>(b, right, 8 * j, depth);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::mma_m16n8k8(accumulators.values[i][j], a[i], b[0], b[1]);
+        ptx::mma_m16n8k8(accumulators.values[i][j + 1], a[i], b[2], b[3]);
+      }
+    }
+  }
 }
 
 template <Order kLeft, Order kRight>
@@ -125,7 +171,7 @@ __device__ __forceinline__ void multiply_floats(Panel& left, Panel& right, WarpA
 // Adds the product of two operands of `depth` to the accumulators of the tile's first `rows`.
 template <typename T, typename Left, typename Right>
 __device__ __forceinline__ void multiply_tile(Left (&left)[2], Right (&right)[2], int depth, int rows,
-                                              WarpAccumulators& accumulators) {
+                                              bool tf32, WarpAccumulators& accumulators) {
   const int steps = ceil_div(depth, kPanelDepth<T>);
   const bool has_rows = WarpAccumulators::left_panel() * kPanelLines < rows;
   int stage = 0;
@@ -147,10 +193,12 @@ __device__ __forceinline__ void multiply_tile(Left (&left)[2], Right (&right)[2]
     if (step < 0 || !has_rows) continue;
     Panel& a = TileTeam::shared().stages[stage].left[WarpAccumulators::left_panel()];
     Panel& b = TileTeam::shared().stages[stage].right[WarpAccumulators::right_panel()];
-    if constexpr (std::is_same_v<T, float>) {
-      multiply_floats<Left::kOrder, Right::kOrder>(a, b, accumulators);
-    } else {
+    if constexpr (!std::is_same_v<T, float>) {
       multiply_halves<T, Left::kOrder, Right::kOrder>(a, b, accumulators);
+    } else if (tf32) {
+      multiply_tf32<Left::kOrder, Right::kOrder>(a, b, accumulators);
+    } else {
+      multiply_floats<Left::kOrder, Right::kOrder>(a, b, accumulators);
     }
   }
 }

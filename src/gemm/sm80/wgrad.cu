@@ -15,7 +15,7 @@ __device__ __forceinline__ void compute_tile(const Problem& product, const Group
   DepthLoader<T> left[2] = {{a, rows, span.begin, span.rows}, {a, rows.next_panel(), span.begin, span.rows}};
   DepthLoader<T> right[2] = {{b, cols, span.begin, span.rows}, {b, cols.next_panel(), span.begin, span.rows}};
   WarpAccumulators accumulators;
-  multiply_tile<T>(left, right, span.rows, rows.count, accumulators);
+  multiply_tile<T>(left, right, span.rows, rows.count, product.allow_tf32, accumulators);
   if (product.b.scales && span.rows > 0) {
     const float factor = column_factor(product, span.group, 0);
     accumulators.scale_columns([&](int /*col*/) { return factor; });

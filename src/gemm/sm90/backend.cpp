@@ -29,7 +29,8 @@ Params describe(const Problem& product, bool gather) {
     w = w.columns(0, width);
   }
   const int64_t n = paired_gates ? 2 * round_up<int64_t>(w.first.cols, cuda::kBoxSide) : w.first.cols;
-  const Extents extents{product.groups.count, product.groups.rows, product.a.matrix().cols, n, false};
+  const Extents extents{product.groups.count, product.groups.rows,         product.a.matrix().cols, n, false,
+                        kOperandBoxes,        product.groups.likely_rows()};
   Params params{.groups = product.groups,
                 .tiling = choose_tiling(extents, cuda::usable_sms()),
                 .fixed = static_cast<int32_t>(w.first.rows),
@@ -47,6 +48,7 @@ Params describe(const Problem& product, bool gather) {
                 .grad_preactivation = product.epilogue.grad_preactivation,
                 .dots = product.epilogue.dots,
                 .b_scales = product.b.scales};
+  if (product.only_stores()) params.slots.weights = {};
   const bool k_major = is_k_major(w);
   set_operand_a(params, product.a.matrix(), gather);
   params.b_maps[0] = cuda::map_stack(as_stored(w, k_major));
@@ -98,7 +100,8 @@ void run_wgrad(void* stream, const Problem& given) {
   const Problem product = is_k_major(given.out.data) && !given.a.gathered ? transposed(given) : given;
   const Matrix& a = product.a.matrix();
   const Matrix& b = product.b.matrix();
-  const Extents extents{product.groups.count, product.groups.rows, a.cols, b.cols, true};
+  const Extents extents{product.groups.count, product.groups.rows,         a.cols, b.cols, true,
+                        kOperandBoxes,        product.groups.likely_rows()};
   Params params{.groups = product.groups,
                 .tiling = choose_tiling(extents, cuda::usable_sms()),
                 .fixed = static_cast<int32_t>(a.cols),

@@ -48,11 +48,11 @@ __device__ __forceinline__ void draw_and_load(const Params& first, const Params&
 __device__ __forceinline__ void gather_for_both(const Params& first, const Params& second, int box) {
   StagePipeline stage(first);
   TileQueue tiles(first);
-  tiles.for_each([&](const Tile& tile) { gather_tile<false, true>(first, tile, box, stage); });
+  tiles.for_each([&](const Tile& tile) { gather_tile<true>(first, tile, box, stage); });
   tiles.for_each([&](const Tile& tile) {
     if (box * kBoxSide < tile.height)
       await_group(first.groups, tile.group, tile.end - tile.begin, ceil_div(first.n, kNarrowTileN));
-    gather_tile<false, true, true>(second, tile, box, stage);
+    gather_tile<true, true>(second, tile, box, stage);
   });
 }
 

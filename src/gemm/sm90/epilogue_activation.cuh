@@ -107,22 +107,18 @@ struct ActivateGradEpilogue {
   static_assert(kHalfColumns == kDotColumns);
 
   const Params& params;
-  int32_t slot = 0;      // of row l % 16 of the tile being multiplied
-  float weight = 1.0F;   // of row l % 16 of the staged tile
+  RowWeights weights;
   ChunkPair upcoming{};  // pre-activations for the next piece
 
   __device__ __forceinline__ bool transposed() const { return false; }
 
-  __device__ __forceinline__ void begin(const Strip& strip) {
-    const int row = lane_index() % kWarpRows;
-    slot = params.slots.weights && row < strip.rows ? params.slots.order[strip.row + row] : -1;
-  }
+  __device__ __forceinline__ void begin(const Strip& strip) { weights.begin(params.slots, strip); }
 
   __device__ __forceinline__ void prepare(const Strip& strip) {
     upcoming = load(place_of(strip, 0));
 #pragma unroll
     for (int piece = 1; piece < kPrefetchDistance; ++piece) prefetch(place_of(strip, piece));
-    if (slot >= 0) weight = params.slots.weights.load_float(slot / params.slots.k, slot % params.slots.k);
+    weights.prepare(params.slots);
   }
 
   __device__ __forceinline__ bool finish_at_once(const Strip& /*strip*/, const auto& /*accumulators*/) const {
@@ -134,7 +130,7 @@ struct ActivateGradEpilogue {
     const Activation& activation = params.activation;
     const int local_row = 2 * piece + lane_index() / 16;
     const uint4 grads = staging.read(local_row, lane_index() % 16);
-    const float row_weight = __shfl_sync(kAllLanes, weight, local_row);
+    const float row_weight = weights.of(local_row);
     ChunkPair values = activation.interleaved ? deinterleave(upcoming) : upcoming;
     uint4 weighted;
     float dot = differentiate(grads, row_weight, values, weighted);
@@ -208,23 +204,24 @@ struct ActivateGradEpilogue {
   __device__ __forceinline__ float differentiate(uint4 grad_chunk, float row_weight, ChunkPair& values,
                                                  uint4& weighted) const {
     float dot = 0.0F;
-    const auto pair = [&]<Curve kCurve>(uint32_t grad_word, uint32_t& gate_word, uint32_t& up_word) {
+    const auto pair = [&]<Curve kCurve, bool kPlain>(uint32_t grad_word, uint32_t& gate_word,
+                                                     uint32_t& up_word) {
       const float2 grad = cuda::unpack_pair<T>(grad_word);
       const float2 gate = cuda::unpack_pair<T>(gate_word);
       const float2 up = cuda::unpack_pair<T>(up_word);
-      const Activated x = activate<kCurve>(params.activation, gate.x, up.x);
-      const Activated y = activate<kCurve>(params.activation, gate.y, up.y);
+      const Activated x = activate<kCurve, kPlain>(params.activation, gate.x, up.x);
+      const Activated y = activate<kCurve, kPlain>(params.activation, gate.y, up.y);
       dot = fmaf(grad.y, y.value, fmaf(grad.x, x.value, dot));
       const float2 scaled{row_weight * grad.x, row_weight * grad.y};
       gate_word = cuda::pack_pair<T>(scaled.x * x.by_gate, scaled.y * y.by_gate);
       up_word = cuda::pack_pair<T>(scaled.x * x.by_up, scaled.y * y.by_up);
       return cuda::pack_pair<T>(row_weight * x.value, row_weight * y.value);
     };
-    dispatch_curve(params.activation.curve, [&]<Curve kCurve>() {
-      weighted = {pair.template operator()<kCurve>(grad_chunk.x, values.first.x, values.second.x),
-                  pair.template operator()<kCurve>(grad_chunk.y, values.first.y, values.second.y),
-                  pair.template operator()<kCurve>(grad_chunk.z, values.first.z, values.second.z),
-                  pair.template operator()<kCurve>(grad_chunk.w, values.first.w, values.second.w)};
+    dispatch_activation(params.activation, [&]<Curve kCurve, bool kPlain>() {
+      weighted = {pair.template operator()<kCurve, kPlain>(grad_chunk.x, values.first.x, values.second.x),
+                  pair.template operator()<kCurve, kPlain>(grad_chunk.y, values.first.y, values.second.y),
+                  pair.template operator()<kCurve, kPlain>(grad_chunk.z, values.first.z, values.second.z),
+                  pair.template operator()<kCurve, kPlain>(grad_chunk.w, values.first.w, values.second.w)};
     });
     return dot;
   }

@@ -55,10 +55,15 @@ struct StoreEpilogue {
   static constexpr bool kTakesBias = !kWgrad;
 
   const Params& params;
+  RowWeights weights;
 
   __device__ __forceinline__ bool transposed() const { return kWgrad && params.out.first.col_stride != 1; }
-  __device__ __forceinline__ void begin(const Strip& /*strip*/) {}
-  __device__ __forceinline__ void prepare(const Strip& /*strip*/) {}
+  __device__ __forceinline__ void begin(const Strip& strip) {
+    if (!kWgrad) weights.begin(params.slots, strip);
+  }
+  __device__ __forceinline__ void prepare(const Strip& /*strip*/) {
+    if (!kWgrad) weights.prepare(params.slots);
+  }
 
   // float32 results cannot be staged in 16 bits.
   template <int kColumns>
@@ -97,6 +102,10 @@ struct StoreEpilogue {
       T* target = matrix<T>(strip) + (strip.row + row) * out.row_stride + column;
 #pragma unroll
       for (int i = 0; i < kChunksPerPiece; ++i) chunks[i] = staging.read(row + 2 * i, lane % 16);
+      if (!kWgrad && params.slots.weights) {
+#pragma unroll
+        for (int i = 0; i < kChunksPerPiece; ++i) chunks[i] = weighted(chunks[i], weights.of(row + 2 * i));
+      }
 #pragma unroll
       for (int i = 0; i < kChunksPerPiece; ++i) {
         if (row + 2 * i < strip.rows && column < params.n) {
@@ -107,6 +116,14 @@ struct StoreEpilogue {
   }
 
  private:
+  __device__ __forceinline__ static uint4 weighted(uint4 chunk, float weight) {
+    float values[8];
+    cuda::unpack_vector<T>(chunk, values);
+#pragma unroll
+    for (float& value : values) value = fmaf(weight, value, 0.0F);
+    return cuda::pack_vector<T>(values);
+  }
+
   template <typename Element>
   __device__ __forceinline__ Element* matrix(const Strip& strip) const {
     return static_cast<Element*>(params.out.first.data) + (kWgrad ? strip.group * params.out.stride : 0);

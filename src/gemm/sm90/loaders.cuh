@@ -116,35 +116,39 @@ __device__ __forceinline__ void load_by_tma(const Params& params) {
 // In a box, eight lanes copy a row, so a lane copies a chunk of rows l / 8 + 4i for each i.
 inline constexpr int kRowsPerLane = kBoxSide / 4;
 
-// The slots of a box's rows, -1 past the end of the group. The eight lanes of a row hold two each of their
-// sixteen.
-template <bool kInOrder>
-struct BoxSlots {
-  int32_t slots[2];
+// The slots of a box's rows, -1 past the end of the group, or their tokens. The eight lanes of a row hold two
+// each of their sixteen.
+struct BoxRows {
+  uint32_t held[2];
 
-  __device__ __forceinline__ BoxSlots(const Params& params, int first_row, int end) {
+  // With kInOrder, the rows are sorted already.
+  template <bool kInOrder = false>
+  __device__ __forceinline__ static BoxRows slots(const Params& params, int first_row, int end) {
+    BoxRows box;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 32 * half + lane_index() % 8 * 4 + lane_index() / 8;
-      slots[half] = row < end ? (kInOrder ? row : params.slots.order[row]) : -1;
+      box.held[half] = row < end ? (kInOrder ? row : params.slots.order[row]) : -1;
     }
+    return box;
   }
 
-  __device__ __forceinline__ void share_tokens(const Params& params, uint32_t (&tokens)[kRowsPerLane]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t token = slots[half] < 0
-                                 ? UINT32_MAX
-                                 : static_cast<uint32_t>(slots[half]) / static_cast<uint32_t>(params.slots.k);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) tokens[8 * half + i] = __shfl_sync(kAllLanes, token, i, 8);
-    }
+  __device__ __forceinline__ BoxRows tokens(const Params& params) const {
+    const auto token_of = [&](uint32_t slot) {
+      return slot == UINT32_MAX ? slot : slot / static_cast<uint32_t>(params.slots.k);
+    };
+    return {{token_of(held[0]), token_of(held[1])}};
+  }
+
+  // For the whole warp.
+  __device__ __forceinline__ uint32_t operator[](int i) const {
+    return __shfl_sync(kAllLanes, held[i / 8], i % 8, 8);
   }
 };
 
 // Copies 64 columns of at least `rows` of 64 tokens into a box, swizzled as TMA would.
-__device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t (&tokens)[kRowsPerLane],
-                                           int first_column, uint32_t box, int rows) {
+__device__ __forceinline__ void gather_box(const Matrix& source, const auto& tokens, int first_column,
+                                           uint32_t box, int rows) {
   const int chunk = lane_index() % 8;
   const int row = lane_index() / 8;
   const int column = first_column + 8 * chunk;
@@ -156,29 +160,24 @@ __device__ __forceinline__ void gather_box(const Matrix& source, const uint32_t 
 #pragma unroll
   for (int i = 0; i < kRowsPerLane; ++i) {
     if (i > 0 && (i & (i - 1)) == 0 && 4 * i >= rows) break;
-    ptx::cp_async_row_chunk(targets[i % 2] + i / 2 * 1024, start, tokens[i], row_bytes,
-                            tokens[i] < token_limit);
+    const uint32_t token = tokens[i];
+    ptx::cp_async_row_chunk(targets[i % 2] + i / 2 * 1024, start, token, row_bytes, token < token_limit);
   }
 }
 
 // A warp fills one box of A in every stage. The barrier, on which each lane arrives once its copies have
 // landed, is all that orders them before the wgmmas.
-// With kInOrder, the rows are sorted already.
-template <bool kWgrad, bool kFewRows = false, bool kInOrder = false>
+template <bool kFewRows = false, bool kInOrder = false>
 __device__ __forceinline__ void gather_tile(const Params& params, const Tile& tile, int box,
                                             StagePipeline& stage) {
-  const int m = tile.m + box * kBoxSide;
   const bool needed = box * kBoxSide < tile.height;
-  BoxSlots<kInOrder> ahead(params, kWgrad ? tile.begin : m, tile.end);
+  const BoxRows rows = BoxRows::slots<kInOrder>(params, tile.m + box * kBoxSide, tile.end).tokens(params);
   uint32_t tokens[kRowsPerLane];
-  if (!kWgrad) ahead.share_tokens(params, tokens);
+#pragma unroll
+  for (int i = 0; i < kRowsPerLane; ++i) tokens[i] = rows[i];
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step, stage.advance()) {
-    if (kWgrad) {
-      ahead.share_tokens(params, tokens);
-      ahead = {params, tile.begin + (step + 1) * kTileK, tile.end};
-    }
-    const int column = kWgrad ? m : StepAlongK(params, tile, step).in_a;
+    const int column = StepAlongK(params, tile, step).in_a;
     stage.wait_until_empty();
     if (needed)
       gather_box(params.gathered, tokens, column, stage.box(box),
@@ -187,10 +186,42 @@ __device__ __forceinline__ void gather_tile(const Params& params, const Tile& ti
   }
 }
 
+// In a wgrad each step has other rows. A load of their slots returns only after the copies that were issued
+// before it, so it is made several steps ahead, or no two steps would be in flight at once.
+__device__ __forceinline__ void gather_wgrad_tile(const Params& params, const Tile& tile, int box,
+                                                  StagePipeline& stage) {
+  constexpr int kAhead = 4;
+  const bool needed = box * kBoxSide < tile.height;
+  BoxRows slots[kAhead] = {};
+#pragma unroll 1
+  for (int first = -kAhead; first < tile.steps; first += kAhead) {
+    BoxRows tokens[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      tokens[i] = slots[i].tokens(params);
+      slots[i] = BoxRows::slots(params, tile.begin + (first + kAhead + i) * kTileK, tile.end);
+    }
+#pragma unroll 1
+    for (int left = first < 0 ? 0 : min(tile.steps - first, kAhead); left > 0; --left, stage.advance()) {
+      stage.wait_until_empty();
+      if (needed) gather_box(params.gathered, tokens[0], tile.m + box * kBoxSide, stage.box(box), kBoxSide);
+      ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
+#pragma unroll
+      for (int i = 1; i < kAhead; ++i) tokens[i - 1] = tokens[i];
+    }
+  }
+}
+
 template <bool kWgrad>
 __device__ __forceinline__ void load_by_gather(const Params& params, int box) {
   StagePipeline stage(params);
-  TileQueue(params).for_each([&](const Tile& tile) { gather_tile<kWgrad>(params, tile, box, stage); });
+  TileQueue(params).for_each([&](const Tile& tile) {
+    if constexpr (kWgrad) {
+      gather_wgrad_tile(params, tile, box, stage);
+    } else {
+      gather_tile(params, tile, box, stage);
+    }
+  });
 }
 
 }  // namespace turnout::gemm::sm90

@@ -77,9 +77,13 @@ bool takes_wgrad(const Problem& product) {
 
 // Results are stored along N.
 void run_wgrad(void* stream, const Problem& product) {
-  const Extents extents{
-      product.groups.count, product.groups.rows, product.a.matrix().cols, product.b.matrix().cols, true,
-      kScaledOperandBoxes};
+  const Extents extents{product.groups.count,
+                        product.groups.rows,
+                        product.a.matrix().cols,
+                        product.b.matrix().cols,
+                        true,
+                        kScaledOperandBoxes,
+                        product.groups.likely_rows()};
   Params params = scaled_params(extents, product);
   params.a_map = cuda::map_stack(wgrad_lines(product.a));
   params.b_maps[0] = cuda::map_stack(wgrad_lines(product.b));
@@ -104,8 +108,9 @@ void run_scaled(void* stream, const Problem& product) {
     return run_wgrad(stream, is_k_major(product.out.data) ? transposed(product) : product);
   const Matrix x = as_loaded(product.a.matrix());
   const Matrix& out = product.out.matrix();
-  Params params = scaled_params(
-      {product.groups.count, product.groups.rows, x.cols, out.cols, false, kScaledOperandBoxes}, product);
+  Params params = scaled_params({product.groups.count, product.groups.rows, x.cols, out.cols, false,
+                                 kScaledOperandBoxes, product.groups.likely_rows()},
+                                product);
   const bool k_major = is_k_major(product.b.data);
   params.a_map = cuda::map_ragged_rows(x);
   params.b_maps[0] = cuda::map_stack(as_loaded(as_stored(product.b.data, k_major)));

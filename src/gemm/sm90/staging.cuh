@@ -33,6 +33,26 @@ __device__ __forceinline__ Strip strip_of(const Tile& tile, int warp) {
   return {tile.m + warp * kWarpRows, tile.height - warp * kWarpRows, tile.n, tile.group};
 }
 
+// The routing weights of a strip's rows. Each of the two loads that one takes has a tile's time to arrive.
+class RowWeights {
+ public:
+  // When the tile begins, and when the tile before it is done with.
+  __device__ __forceinline__ void begin(const RowSlots& slots, const Strip& strip) {
+    const int row = lane_index() % kWarpRows;
+    slot_ = slots.weights && row < strip.rows ? slots.order[strip.row + row] : -1;
+  }
+  __device__ __forceinline__ void prepare(const RowSlots& slots) {
+    if (slot_ >= 0) weight_ = slots.weights.load_float(slot_ / slots.k, slot_ % slots.k);
+  }
+
+  // For the whole warp.
+  __device__ __forceinline__ float of(int row) const { return __shfl_sync(kAllLanes, weight_, row); }
+
+ private:
+  int32_t slot_ = 0;     // of row l % 16 of the tile being multiplied
+  float weight_ = 1.0F;  // of row l % 16 of the staged tile
+};
+
 template <typename T>
 class StagingBuffer {
  public:

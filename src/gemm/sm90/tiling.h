@@ -38,11 +38,12 @@ struct Extents {
   int64_t n;
   bool wgrad;  // a wgrad
   int operand_boxes = kOperandBoxes;
+  int64_t likely_rows = rows;  // in the groups
 };
 
 inline Tiling choose_tiling(const Extents& extents, int sms) {
   const int64_t occupied = clamp<int64_t>(extents.rows, 1, max_of<int64_t>(extents.groups, 1));
-  const int64_t mean_rows = ceil_div(extents.rows, occupied);
+  const int64_t mean_rows = ceil_div(extents.likely_rows, occupied);
   const int64_t m = extents.wgrad ? extents.fixed : mean_rows;
   const int64_t k = extents.wgrad ? mean_rows : extents.fixed;
   const int64_t tile_rows = (extents.wgrad ? extents.groups : occupied) * ceil_div<int64_t>(m, kTileM);

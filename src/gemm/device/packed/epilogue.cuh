@@ -64,17 +64,26 @@ __device__ __forceinline__ void finish_channels(const Params& params, const Tile
       outs[1].store(row, from_float<T>(columns[1].of(accumulators.y)));
     });
   };
-  if (params.epilogue.finish == Finish::kStore) {
+  if (params.epilogue.finish == Finish::kStore && !params.x.slots.weights) {
     if (params.out.dtype == DType::kBFloat16) return store_as.template operator()<BFloat16>();
     if (params.out.dtype == DType::kFloat16) return store_as.template operator()<Float16>();
     return store_as.template operator()<float>();
   }
 
-  const Activation activation = params.epilogue.activation;
   const Target<BFloat16> kept[2] = {{params.epilogue.preactivation, tile, lines[0].column, lines[0].exists},
                                     {params.epilogue.preactivation, tile, lines[1].column, lines[1].exists}};
   const Target<BFloat16> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
                                     {params.out, tile, lines[1].output, lines[1].exists}};
+  if (params.epilogue.finish == Finish::kStore) {
+    return for_each_row([&](int row, float2 accumulators) {
+      const float weight = row < tile.rows ? params.x.slots.weight(tile.first_row + row) : 0.0F;
+      outs[0].store(
+          row, from_float<BFloat16>(fmaf(weight, round_to<BFloat16>(columns[0].of(accumulators.x)), 0.0F)));
+      outs[1].store(
+          row, from_float<BFloat16>(fmaf(weight, round_to<BFloat16>(columns[1].of(accumulators.y)), 0.0F)));
+    });
+  }
+  const Activation activation = params.epilogue.activation;
   dispatch_curve(activation.curve, [&]<Curve kCurve>() {
     for_each_row([&](int row, float2 accumulators) {
       const BFloat16 first = from_float<BFloat16>(columns[0].of(accumulators.x));

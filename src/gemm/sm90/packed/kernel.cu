@@ -61,7 +61,7 @@ MatrixStack codes_in_pairs(const quant::QuantizedTensor& weight) {
 int choose_tile_rows(const GroupTable& groups) {
   int tile_rows = kMinTileRows;
   while (tile_rows < min_of(groups.rows, kMaxTileRows) &&
-         int64_t{tile_rows} * groups.count < int64_t{2} * groups.rows)
+         int64_t{tile_rows} * groups.count < 2 * groups.likely_rows())
     tile_rows *= 2;
   return tile_rows;
 }
