@@ -1,10 +1,12 @@
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.pytorch.checks import assert_close
 from tests.pytorch.quant_reference import RECIPES, assert_equal, assert_same, buffers_of, uneven
+from turnout._quant import base
 from turnout.torch import grouped_gemm, quantize, split_quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes")
@@ -179,3 +181,17 @@ def test_bad_offsets_stay_in_bounds_or_are_refused(device):
 def test_bad_sizes_are_refused(sizes, error, message):
     with pytest.raises(error, match=f"^split_quantize: .*{message}"):
         split_quantize(torch.ones(8, 32), sizes, "mxfp8")
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_indexing_looks_at_one_split(device, on_device, monkeypatch):
+    sizes = [index % 3 for index in range(1000)]
+    x = torch.randn(sum(sizes), 32, device=device)
+    grouped = split_quantize(x, torch.tensor(sizes, device=device) if on_device else sizes, "mxfp8")
+    want, split, offsets = list(grouped), mock.Mock(wraps=base.Split), mock.Mock(wraps=base.split_offsets)
+    monkeypatch.setattr(base, "Split", split)
+    monkeypatch.setattr(base, "split_offsets", offsets)
+    got = [grouped[index - 1000 * (index % 2)] for index in range(len(grouped))]
+    assert (split.call_count, offsets.call_count) == (1000, 0)
+    for part, expected, size in zip(got, want, sizes, strict=True):
+        assert (part.shape[0], part.row.scale.data_ptr()) == (size, expected.row.scale.data_ptr())

@@ -1,11 +1,10 @@
 """What a quantized tensor is in every framework: a layout, and buffers named like "row_data"."""
 
-import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from turnout._quant.layout import Layout, Split, locate_splits
+from turnout._quant.layout import Layout, Split, split_offsets
 
 Part = TypeVar("Part")
 
@@ -66,6 +65,7 @@ class Splits(Described, Generic[Part]):
     """A sequence of splits. Sizes that the host does not know are read from the buffer "offsets"."""
 
     _host_sizes: tuple[int, ...] | None
+    _host_offsets: tuple[list[int], list[int]] | None = None
 
     def _part(self, layout: Layout, buffers: Mapping[str, Any]) -> Part:
         raise NotImplementedError
@@ -76,16 +76,21 @@ class Splits(Described, Generic[Part]):
     def __getitem__(self, index: int) -> Part:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there are {len(self)} splits, got index {index}")
-        return self._view_of(self._splits()[index])
+        number = operator.index(index) % len(self)
+        return self._view_of(self._splits(number, number + 1)[0])
 
     def __iter__(self) -> Iterator[Part]:
-        return iter([self._view_of(split) for split in self._splits()])
+        return iter([self._view_of(split) for split in self._splits(0, len(self))])
 
-    def _splits(self) -> list[Split]:
-        if self._host_sizes is not None:
-            return locate_splits(self._host_sizes)
-        first_rows = self._buffers["offsets"][0].tolist()
-        return locate_splits([end - begin for begin, end in itertools.pairwise(first_rows)])
+    def _splits(self, begin: int, end: int) -> list[Split]:
+        """Reads only their own offsets, and afresh from the device, where a replayed graph changes them."""
+        if self._host_sizes is None:
+            rows, bands = self._buffers["offsets"][:, begin : end + 1].tolist()
+        else:
+            if self._host_offsets is None:
+                self._host_offsets = split_offsets(self._host_sizes)
+            rows, bands = (starts[begin : end + 1] for starts in self._host_offsets)
+        return [Split(begin + i, rows[i], rows[i + 1] - rows[i], bands[i]) for i in range(end - begin)]
 
     def _view_of(self, split: Split) -> Part:
         buffers = {}

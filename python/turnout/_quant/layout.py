@@ -253,9 +253,10 @@ class Split(NamedTuple):
     first_band: int
 
 
-def locate_splits(sizes: Sequence[int]) -> list[Split]:
-    splits, row, band = [], 0, 0
-    for number, rows in enumerate(sizes):
-        splits.append(Split(number, row, rows, band))
-        row, band = row + rows, band + _pieces(rows, TILE_SIDE)
-    return splits
+def split_offsets(sizes: Sequence[int]) -> tuple[list[int], list[int]]:
+    """What the buffer "offsets" holds: the first row and the first band of each split, and their ends."""
+    rows, bands = [0], [0]
+    for size in sizes:
+        rows.append(rows[-1] + size)
+        bands.append(bands[-1] + _pieces(size, TILE_SIDE))
+    return rows, bands

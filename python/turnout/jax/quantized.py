@@ -179,7 +179,9 @@ class _QuantizedBase(Described):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Any]:
         names = tuple(sorted(self._buffers))
-        static = tuple(sorted(item for item in vars(self).items() if item[0] != "_buffers"))
+        static = tuple(
+            sorted(item for item in vars(self).items() if item[0] not in ("_buffers", "_host_offsets"))
+        )
         return [(jax.tree_util.DictKey(name), self._buffers[name]) for name in names], (names, static)
 
     @classmethod
@@ -282,9 +284,9 @@ class GroupedQuantized(_QuantizedBase, Splits[Quantized]):
         """int32 [splits]."""
         return jnp.diff(self.offsets[..., 0, :])
 
-    def _splits(self) -> list[Split]:
+    def _splits(self, begin: int, end: int) -> list[Split]:
         self._check_single("indexing", "a GroupedQuantized")
-        return super()._splits()
+        return super()._splits(begin, end)
 
     def _part(self, layout: Layout, buffers: Mapping[str, Array]) -> Quantized:
         return Quantized(layout, self._dtype, buffers)
