@@ -105,7 +105,7 @@ class Recorder(TorchDispatchMode):
         self.names = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if not function.is_view:
+        if not function.is_view and function is not torch.ops.aten._unsafe_view.default:
             self.names.append(function.__name__.split(".")[0])
         return function(*args, **(kwargs or {}))
 
@@ -353,3 +353,16 @@ def test_bad_arguments_are_named(device):
     ]:
         with pytest.raises(error, match=f"batched_gemm: .*{message}"):
             batched_gemm(**{"x": x, "w": w} | change)
+
+
+@pytest.mark.parametrize("batch_dim", BATCH_DIMS)
+@pytest.mark.parametrize("leading", [(), (1,), (5,), (2, 3)])
+def test_inference_has_the_bits_of_training(device, batch_dim, leading):
+    x, w, bias, _ = operands(device, batch_dim=batch_dim, leading=leading)
+    for weight in (w.contiguous(), w.mT.contiguous().mT, w[:1].expand_as(w), torch.cat([w, w], 2)[..., ::2]):
+        for options in ({}, {"bias": bias, "out_dtype": torch.float32}):
+            want = batched_gemm(x, weight, batch_dim=batch_dim, **options)
+            with torch.no_grad():
+                got = batched_gemm(x, weight, batch_dim=batch_dim, **options)
+            assert torch.equal(got, want)
+            assert (got.dtype, got.is_contiguous()) == (want.dtype, True)

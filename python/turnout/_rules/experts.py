@@ -25,6 +25,9 @@ class ExpertOptions(TypedDict, total=False):
     interleaved: gates are the even columns of `w_up` and `b_up`, and ups the odd ones.
     weight_inputs: the routing weight scales the expert's input (Llama 4) instead of its result.
     expert_offset: the id of the first of these E experts; an int or a device scalar.
+    expert_map: in place of `expert_offset`, int32 [all experts]: each id's local expert, or -1.
+    total_experts: the whole layer's count, when these E are a shard of it. It sizes scratch and picks
+        kernels. No slot is dropped because of it, however many land here.
     recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of every product, unless they
         are quantized already.
     batch_invariant: a token's result has the same bits whatever else is in the batch, in training and in
@@ -39,6 +42,8 @@ class ExpertOptions(TypedDict, total=False):
     interleaved: Annotated[bool, False]
     weight_inputs: Annotated[bool, False]
     expert_offset: Annotated[int | Any, 0, "expert_offset_tensor"]
+    expert_map: Annotated[Any, None, "expert_map"]
+    total_experts: Annotated[int | None, None]
     recipe: Annotated[str | None, None]
     batch_invariant: Annotated[bool, False]
     defaults: Annotated[Any, None]  # No field: it is spent before the library is called.
@@ -48,6 +53,8 @@ _OPTIONS = {name: get_args(hint) for name, hint in get_type_hints(ExpertOptions,
 _ARRAY_FIELDS: dict[str, Any] = {
     name: option[2] if len(option) > 2 else None for name, option in _OPTIONS.items()
 }
+_POSITIVE = ("alpha", "limit", "total_experts")
+_PLAIN = {name for name, field in _ARRAY_FIELDS.items() if field is None and name not in _POSITIVE}
 
 
 def shows_options(function: Function) -> Function:
@@ -74,14 +81,16 @@ def read_options(
         options = options["defaults"].fill(operation, options)
     arrays, values = {}, {}
     for name, value in options.items():
-        if name not in _ARRAY_FIELDS:
+        if name in _PLAIN and value is not None:
+            values[name] = value
+        elif name not in _ARRAY_FIELDS:
             raise TypeError(f"{operation}() got an unexpected keyword argument {name!r}")
-        if value is None:
+        elif value is None:
             if name == "activation":
                 raise ValueError(f"{operation}: activation must be the name of one, got None")
         elif _ARRAY_FIELDS[name] is not None and isinstance(value, array_type):
             arrays[_ARRAY_FIELDS[name]] = value
-        elif name in ("alpha", "limit") and value == 0:  # The library reads 0 as the default.
+        elif name in _POSITIVE and value == 0:  # The library reads 0 as the default.
             raise ValueError(f"{operation}: {name} must be positive, got 0")
         else:
             values[name] = value

@@ -4,7 +4,7 @@ from turnout.torch.batched import batched_gemm
 from turnout.torch.batched_linear import BatchedLinear, MXFP8Weight
 from turnout.torch.checkpoints import load_experts
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
-from turnout.torch.experts import experts
+from turnout.torch.experts import experts, sorted_experts
 from turnout.torch.gemm import grouped_gemm, grouped_mm
 from turnout.torch.linear import GroupedLinear
 from turnout.torch.losses import balance_loss, update_bias, z_loss
@@ -45,6 +45,7 @@ __all__ = [
     "ragged_gather_reduce",
     "route",
     "save_quantized",
+    "sorted_experts",
     "split_quantize",
     "strided_batched_gemm",
     "update_bias",

@@ -12,16 +12,16 @@ from torch import Tensor
 from turnout._rules.batched import (
     Coding,
     Placement,
-    copy_along,
     folded_shape,
     product_fields,
     side_along,
     switches,
 )
+from turnout.torch import _private
 from turnout.torch._operands import operand_of, quantized_fields
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
-from turnout.torch._training import refuse_create_graph
+from turnout.torch._training import precision_fields, refuse_create_graph
 from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
 
@@ -82,9 +82,10 @@ def _as_stored(factor: Factor, swizzled: bool) -> tuple[Tensor, Tensor | None, C
             return factor, None, Coding()
         turned = factor.mT
         return (turned, None, Coding(True)) if _has_rows(turned) else (factor.contiguous(), None, Coding())
-    copy, coding = copy_along(factor.swizzle() if swizzled else factor, -1)
-    data = batches_first(copy.data, factor.batch_dim or 0)
-    return data if _has_rows(data) else data.contiguous(), copy.scale, coding
+    factor, side = factor.swizzle() if swizzled else factor, side_along(factor, -1)
+    data = batches_first(factor._buffers[f"{side}_data"], factor.batch_dim or 0)
+    coding = Coding(factor.transposed, factor.format, factor.swizzled, side == "col")
+    return data if _has_rows(data) else data.contiguous(), factor._buffers[f"{side}_scale"], coding
 
 
 def _placement(stored: Tensor) -> Placement:
@@ -114,8 +115,9 @@ def _multiply(
     elif bias is not None:
         bias = bias if bias.stride(1) == 1 else bias.contiguous()
         fields.update(c=bias, ldc=0, stride_c=bias.stride(0), beta=1.0)
+    fields |= precision_fields(a.dtype)
     library.strided_batched_gemm(
-        a=a, b=b, d=out, a_scale=a_scale, b_scale=b_scale, native_mxfp8=native, **fields
+        fields, a=a, b=b, d=out, a_scale=a_scale, b_scale=b_scale, native_mxfp8=native
     )
 
 
@@ -218,7 +220,10 @@ def _backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor) -> T
     is_quantized = "quantized_x_format" in ctx.options or "quantized_w_format" in ctx.options
     if is_quantized:
         refuse_create_graph("batched_gemm with a recipe or a quantized operand")
-    needs_x, needs_w = "x" in wanted, "w" in wanted if "w" in ctx.inputs else ctx.options["needs_w"]
+    needs_x, needs_w = "x" in wanted, "w" in wanted
+    if "w" not in ctx.inputs and ctx.options["needs_w"]:
+        # Nothing can ask for this weight, so a pass for chosen inputs leaves it to one that is still to come.
+        needs_w = torch.compiler.is_compiling() or _private.is_whole_backward() or not _private.keeps_graph()
     grads = {}
     operand: Factor
     if ctx.options["recipe"] is not None and (needs_x or needs_w):

@@ -3,19 +3,25 @@
 A record holds a `main_grad` buffer as the field of that weight's gradient, which the forward pass ignores.
 """
 
+import re
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout.torch._operator import Library, allocator
+from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
-from turnout.torch._training import refuse_create_graph
+from turnout.torch._training import precision_fields, refuse_create_graph
 
 # The gradients that each half of the backward pass computes.
 _DOWN = ("preactivation", "w_down", "b_down", "weights")
 _UP = ("x", "w_up", "w_gate", "b_up", "weights")
 _MAIN_GRADS = ("grad_w_up", "grad_w_gate", "grad_w_down")
+# Up to this much scratch for the input's gradient, the up half is one call. A step this small waits for the
+# host, and not for the device.
+_SMALL_SCRATCH_BYTES = 2**25
 
 
 def _preactivation_width(layer: Tensors, options: Options) -> int:
@@ -24,31 +30,72 @@ def _preactivation_width(layer: Tensors, options: Options) -> int:
     return 2 * width if "w_gate" in layer or "quantized_w_gate_rows" in options else width
 
 
+def _call(
+    library: Library, operation: str, layer: Tensors, options: Options, outputs: dict[str, Any]
+) -> None:
+    """Rows that are sorted already come with `group_sizes` in place of `ids`."""
+    precision = precision_fields(layer["x"].dtype)
+    if "ids" in layer:
+        return getattr(library, operation)(layer, options, outputs, precision)  # type: ignore[no-any-return]
+    try:
+        getattr(library, f"sorted_{operation}")(layer, options, outputs, precision)
+    except (TypeError, ValueError) as error:
+        error.args = (re.sub(r"\bx\b", "rows", str(error)).replace(": weights ", ": row_weights "),)
+        raise
+
+
 def _experts(library: Library, layer: Tensors, options: Options, training: bool) -> Tensors:
     x = layer["x"]
     allocate, (rows, width) = allocator(library, x), x.shape
     results = {"out": allocate((rows, width), (width, 1), x.dtype)}
     if training:
-        shape = layer["ids"].numel(), _preactivation_width(layer, options)
+        shape = layer["ids"].numel() if "ids" in layer else rows, _preactivation_width(layer, options)
         results["preactivation"] = allocate(shape, (shape[1], 1), x.dtype)
-    library.experts(layer, options, results)
+    _call(library, "experts", layer, options, results)
     return results
 
 
-def _half(operation: Any, layer: Tensors, options: Options, wanted: list[str], **main_grads: Any) -> Tensors:
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _experts_into(library: Library, layer: Tensors, options: Options, out: Tensor) -> Tensors:
+    x = layer["x"]
+    # The library takes x itself as out, but no other overlap.
+    if is_real(library) and (x.data_ptr(), x.stride()) != (out.data_ptr(), out.stride()):
+        (begin, end), (out_begin, out_end) = _addresses(x), _addresses(out)
+        if begin < out_end and out_begin < end:
+            layer = layer | {"x": x.clone()}
+    _call(library, "experts", layer, options, {"out": out})
+    return {}
+
+
+def _half(
+    library: Library,
+    operation: str,
+    layer: Tensors,
+    options: Options,
+    wanted: Iterable[str],
+    **main_grads: Any,
+) -> Tensors:
     """Each new gradient has the strides of its tensor."""
-    grads = {name: torch.empty_like(layer[name]) for name in wanted}
-    accumulate = any(buffer is not None for buffer in main_grads.values())
-    fields = {f"grad_{name}": grad for name, grad in grads.items()}
-    operation(layer, options, main_grads, fields, accumulate=accumulate)
+    outputs = {name: buffer for name, buffer in main_grads.items() if buffer is not None}
+    if outputs:
+        outputs["accumulate"] = True
+    grads = {}
+    for name in wanted:
+        grads[name] = outputs[f"grad_{name}"] = torch.empty_like(layer[name])
+    _call(library, operation, layer, options, outputs)
     return grads
 
 
 def _experts_down_backward(
     library: Library, layer: Tensors, options: Options, wanted: list[bool], main_grad: Tensor | None
 ) -> Tensors:
-    names = [name for name, is_wanted in zip(_DOWN, wanted, strict=True) if is_wanted]
-    return _half(library.experts_down_backward, layer, options, names, grad_w_down=main_grad)
+    return _half(
+        library, "experts_down_backward", layer, options, compress(_DOWN, wanted), grad_w_down=main_grad
+    )
 
 
 def _experts_up_backward(
@@ -59,11 +106,13 @@ def _experts_up_backward(
     up: Tensor | None,
     gate: Tensor | None,
 ) -> Tensors:
-    names = [name for name, is_wanted in zip(_UP, wanted, strict=True) if is_wanted]
-    return _half(library.experts_up_backward, layer, options, names, grad_w_up=up, grad_w_gate=gate)
+    return _half(
+        library, "experts_up_backward", layer, options, compress(_UP, wanted), grad_w_up=up, grad_w_gate=gate
+    )
 
 
 experts = RecordOperator(_experts, ("out", "preactivation"))
+experts_into = RecordOperator(_experts_into, (), mutates=("out",))
 _down_backward = RecordOperator(_experts_down_backward, _DOWN, mutates=("main_grad",))
 _up_backward = RecordOperator(_experts_up_backward, _UP, mutates=("up", "gate"))
 
@@ -76,7 +125,7 @@ def _keep(ctx: Any, layer: Tensors, results: Tensors, training: bool) -> Tensors
 
 
 def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
-    refuse_create_graph("experts")
+    refuse_create_graph("experts" if "ids" in layer else "sorted_experts")
     grads: Tensors = {}
 
     def run(half: RecordOperator, names: tuple[str, ...], needs: set[str], *matrices: str) -> None:
@@ -94,9 +143,12 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
         (wanted - in_up) & set(_DOWN) | ({"preactivation"} if in_up else set()),
         "w_down",
     )
+    slots = layer["preactivation"].shape[0]
     del layer["grad_out"], layer["preactivation"]  # Before the up half allocates anything.
     # The input's gradient comes first, so that its scratch is gone before the weights' gradients exist.
-    for needs in (in_up & {"x", "weights"}, in_up - {"x", "weights"}):
+    scratch = slots * grad_out.shape[1] * grad_out.itemsize
+    first = in_up if type(scratch) is int and scratch <= _SMALL_SCRATCH_BYTES else in_up & {"x", "weights"}
+    for needs in (first, in_up - first):
         if needs:
             layer["grad_preactivation"] = grads["preactivation"]
             run(_up_backward, _UP, needs, "w_up", "w_gate")

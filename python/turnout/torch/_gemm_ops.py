@@ -12,7 +12,7 @@ from torch import Tensor
 from turnout.torch._operands import operand_of
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
-from turnout.torch._training import refuse_create_graph
+from turnout.torch._training import precision_fields, refuse_create_graph
 
 
 @RecordOperator
@@ -23,14 +23,14 @@ def grouped_gemm(
     side = "rows" if options.get("quantized_w_transposed") else "cols"
     width = tensors["w"].shape[-1:] if "w" in tensors else (options[f"quantized_w_{side}"],)
     out = x.new_empty((*x.shape[:1], *width), dtype=dtype)
-    library.grouped_gemm(tensors, options, out=out)
+    library.grouped_gemm(tensors, options, precision_fields(x.dtype), out=out)
     return {"out": out}
 
 
 @RecordOperator
 def grouped_gemm_weight_grad(library: Library, tensors: Tensors, options: Options, like: Tensor) -> Tensors:
     out = torch.empty_like(like)
-    library.grouped_gemm_weight_grad(tensors, options, grad_w=out)
+    library.grouped_gemm_weight_grad(tensors, options, precision_fields(tensors["x"].dtype), grad_w=out)
     return {"out": out}
 
 
@@ -46,7 +46,8 @@ def _grouped_gemm_bias_grad(
 def _grouped_gemm_add_weight_grad(
     library: Library, tensors: Tensors, options: Options, main_grad: Tensor
 ) -> Tensors:
-    library.grouped_gemm_weight_grad(tensors, options, grad_w=main_grad, accumulate=True)
+    precision = precision_fields(tensors["x"].dtype)
+    library.grouped_gemm_weight_grad(tensors, options, precision, grad_w=main_grad, accumulate=True)
     return {}
 
 

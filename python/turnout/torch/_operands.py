@@ -36,10 +36,11 @@ def operand_of(name: str, tensors: Tensors, options: Options) -> Any:
 
 def put_weight(operation: str, name: str, w: Tensor | Quantized, tensors: Tensors, options: Options) -> None:
     """Adds a weight [G, in, out] to a record."""
-    if not isinstance(w, Quantized):
-        check_tensor(operation, name, w)
+    if isinstance(w, Tensor):
         tensors[name] = w
         return
+    if not isinstance(w, Quantized):
+        check_tensor(operation, name, w)
     # A Quantized never changes, and a decoding step has few microseconds to spare.
     known = {} if torch.compiler.is_compiling() else w.__dict__.setdefault("_as_weight", {})
     if name not in known:

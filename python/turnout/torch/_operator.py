@@ -138,6 +138,11 @@ class Operator(Generic[P, R]):
         return self._body(_NO_LIBRARY, *args)
 
 
+def is_real(library: Library) -> bool:
+    """Whether the tensors have data."""
+    return library is not _NO_LIBRARY
+
+
 def allocator(library: Library, like: Tensor) -> Callable[..., Tensor]:
     """Makes uninitialized tensors on the device of `like` from their shape, strides and type.
 
@@ -154,3 +159,8 @@ def allocator(library: Library, like: Tensor) -> Callable[..., Tensor]:
 def split_scalar(value: int | Tensor) -> tuple[int, Tensor | None]:
     """An int or a device scalar as the C API's pair of fields, which it adds."""
     return (0, value) if type(value) is not int and isinstance(value, Tensor) else (value, None)
+
+
+def with_shape(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new result in another shape that is no view to autograd. A write to a view loses FSDP's hooks."""
+    return _private.unsafe_view(result, shape)  # type: ignore[no-any-return]

@@ -25,13 +25,17 @@ NAMES = {
     "grouped_mm": "torch:_grouped_mm",
     "in_functorch": "torch._C:_are_functorch_transforms_active",
     "in_jit_trace": "torch._C:_is_tracing",
+    "is_whole_backward": "torch.autograd:_is_checkpoint_valid",
     "is_deterministic": "torch._C:_get_deterministic_algorithms",
+    "keeps_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "memory_snapshot": "torch.cuda.memory:_snapshot",
     "pytree": "torch.utils._pytree",
     "record_memory_history": "torch.cuda.memory:_record_memory_history",
     "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "set_deterministic": "torch._C:_set_deterministic_algorithms",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
+    "will_execute": "torch._C:_will_engine_execute_node",
 }
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.torch import _private
 from turnout.torch._operator import Library, Operator, choose_route, run
 
 Tensors = dict[str, Tensor]
@@ -48,6 +49,21 @@ def _unpack(
     of_tensors, of_numbers, constants = _parse(names)
     options = dict([*zip(of_numbers, (*integers, *numbers), strict=True), *constants])
     return dict(zip(of_tensors, tensors, strict=True)), options
+
+
+def _is_asked_for(name: str, node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to this one of `ctx.next_functions`.
+
+    `ctx.needs_input_grad` does not know what `autograd.grad` or `backward(inputs=...)` leaves out. PyTorch
+    answers with an error, which takes 15 µs, for a leaf that `autograd.grad` asks for. So activations that
+    are leaves, as they hardly are in a model, count as asked for.
+    """
+    if name in ("x", "weights") and hasattr(node, "variable"):
+        return True
+    try:
+        return bool(_private.will_execute(node))
+    except RuntimeError:
+        return True
 
 
 class RecordOperator:
@@ -99,7 +115,11 @@ class RecordOperator:
                 return [None] * len(ctx.inputs)
             saved = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
             ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, `backward` can now free them.
-            return list(map(backward(ctx, saved, ctx.needed, grad_out).get, ctx.inputs))
+            wanted = ctx.needed
+            if not (torch.compiler.is_compiling() or _private.is_whole_backward()):
+                edges = zip(ctx.inputs, ctx.next_functions, strict=False)
+                wanted = {name for name, (node, _) in edges if name in wanted and _is_asked_for(name, node)}
+            return list(map(backward(ctx, saved, wanted, grad_out).get, ctx.inputs))
 
         def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Tensor:
             results = run(self._body, call)

@@ -31,6 +31,12 @@ def autocast_fields(tensors: dict[str, Tensor], names: tuple[str, ...]) -> None:
         tensors.update({name: autocast(tensors[name]) for name in names if name in tensors})
 
 
+def precision_fields(dtype: torch.dtype) -> dict[str, bool]:
+    """Read when a product runs, as PyTorch's own do. Older settings, such as `allow_tf32`, set it too."""
+    allowed = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {"allow_tf32": True} if allowed else {}
+
+
 def weight_shape(
     module: str, count_name: str, count: int, in_features: int, out_features: int
 ) -> tuple[int, int, int]:

@@ -7,6 +7,8 @@ from turnout._rules import batched as rules
 from turnout._rules.batched import Recipe
 from turnout.torch import _batched_ops as ops
 from turnout.torch._arguments import check_devices, check_tensor, check_tensors
+from turnout.torch._batched_inference import try_directly
+from turnout.torch._operator import with_shape
 from turnout.torch._training import autocast, check_main_grad
 from turnout.torch.gemm import equal_groups_gemm
 from turnout.torch.quantized import Quantized
@@ -58,6 +60,12 @@ def anchored_batched_gemm(
     anchor: Tensor | None,
 ) -> Tensor:
     """`batched_gemm`. An `anchor` stands for a quantized `w`, and without `main_grad` gets its gradient."""
+    if (
+        recipe is None
+        and main_grad is None
+        and (out := try_directly(x, w, batch_dim, bias, out_dtype)) is not None
+    ):
+        return out
     for name, operand in (("x", x), ("w", w)):
         if not isinstance(operand, Quantized):
             check_tensor("batched_gemm", name, operand)
@@ -83,7 +91,7 @@ def anchored_batched_gemm(
         out = ops.product(rows, w, order, dtype, bias, recipe, main_grad, anchor)
     if batch_dim != 0:
         out = out.transpose(0, 1).contiguous()
-    return out if len(x.shape) == 3 else out.view(*x.shape[:-1], w.shape[2])
+    return out if batch_dim == 0 and len(x.shape) == 3 else with_shape(out, (*x.shape[:-1], w.shape[2]))
 
 
 def batched_gemm(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout._rules.options import check_plan_rows, check_plan_tokens
 from turnout.torch._arguments import as_integer, check_tensor
-from turnout.torch._operator import Library, Operator, split_scalar
+from turnout.torch._operator import Library, Operator, split_scalar, with_shape
 
 
 class Plan(NamedTuple):
@@ -169,4 +169,4 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     if weights is not None:
         weights = _by_token("combine", "weights", weights, tokens)
     out = _combine(rows, plan.order, _by_token("combine", "position", plan.position, tokens), weights)
-    return out if len(tokens) == 1 else out.view(*tokens, rows.shape[1])
+    return out if len(tokens) == 1 else with_shape(out, (*tokens, rows.shape[1]))

@@ -7,6 +7,7 @@ from turnout._rules.options import recipe_fields
 from turnout.torch import _gemm_ops as ops
 from turnout.torch._arguments import check_devices, check_float_type, check_tensor, check_tensors
 from turnout.torch._operands import check_weight_main_grad, put_weight, quantized_fields
+from turnout.torch._operator import with_shape
 from turnout.torch._recipes import seed_fields
 from turnout.torch._record_operator import Options, Tensors
 from turnout.torch._training import autocast, autocast_fields, is_autocasting
@@ -97,7 +98,7 @@ def equal_groups_gemm(
     count, rows, _ = x.shape
     sizes = torch.full((count,), rows, device=x.device)
     out = grouped_gemm(_with_contiguous_rows(x.flatten(0, 1)), w, sizes, bias=bias, out_dtype=out_dtype)
-    return out.view(count, rows, w.shape[2])
+    return with_shape(out, (count, rows, w.shape[2]))
 
 
 def _check_mm_operands(
@@ -171,4 +172,5 @@ def grouped_mm(
     if shapes == (2, 2):
         return _ragged_sum_mm(mat_a, mat_b, _group_sizes(offs, None), out_dtype)
     sizes = _group_sizes(offs, mat_a.shape[0])
-    return grouped_gemm(_with_contiguous_rows(mat_b.mT), mat_a.mT, sizes, out_dtype=out_dtype).mT.contiguous()
+    out = grouped_gemm(_with_contiguous_rows(mat_b.mT), mat_a.mT, sizes, out_dtype=out_dtype).mT
+    return with_shape(out.contiguous(), out.shape)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout._rules.options import Score, literal
 from turnout.torch._arguments import as_integer
-from turnout.torch._operator import Library, Operator, allocator, choose_route, run
+from turnout.torch._operator import Library, Operator, allocator, choose_route, run, with_shape
 from turnout.torch._routing import (
     as_rows,
     by_token,
@@ -137,4 +137,4 @@ def route(
     if flat:
         return routing
     shape = (*logits.shape[:-1], k)
-    return Routing(routing.ids.view(shape), routing.weights.view(shape), routing.counts)
+    return Routing(routing.ids.view(shape), with_shape(routing.weights, shape), routing.counts)

@@ -8,6 +8,7 @@ from turnout.torch._arguments import as_integer, check_tensor, check_tensors
 from turnout.torch._batched_ops import batches_first, uses_native_mxfp8
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
+from turnout.torch._training import precision_fields
 from turnout.torch.quantized import Quantized
 
 _NAME = "strided_batched_gemm"
@@ -17,6 +18,7 @@ def _strided_batched_gemm(
     library: Library, tensors: Tensors, options: Options, d: Tensor, in_place: bool
 ) -> Tensors:
     native = uses_native_mxfp8(d, "a_scale" in tensors and "b_scale" in tensors)
+    options = options | precision_fields(tensors["a"].dtype)
     library.strided_batched_gemm(tensors, options, c=d if in_place else None, d=d, native_mxfp8=native)
     return {}
 

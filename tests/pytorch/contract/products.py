@@ -1,5 +1,7 @@
 """The table's entries for the matrix products and the expert MLP."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.pytorch import experts_reference
@@ -15,22 +17,26 @@ from tests.pytorch.contract.values import (
     weight,
 )
 from tests.pytorch.experts_reference import ACTIVATIONS, GATED
-from turnout.torch import experts, grouped_gemm, grouped_mm
+from turnout.torch import experts, grouped_gemm, grouped_mm, sorted_experts
 
 TOO_MANY_GROUPS = ({"experts": 8193, "width": 8, "inner": 8}, "8192.* got 8193")
 
 
-def build_grouped(case):
+def groups_among_others(case):
     """With outsiders, there is a group on each side of the local ones, and there are spare rows."""
     others = int(case.outsiders)
     sizes = group_sizes(case, case.experts + 2 * others, case.tokens - case.tokens // 8 * others)
     rows = torch.arange(case.tokens)
-    local = (rows >= sizes[:others].sum()) & (rows < sizes[: others + case.experts].sum())
+    return sizes, (rows >= sizes[:others].sum()) & (rows < sizes[: others + case.experts].sum())
+
+
+def build_grouped(case):
+    sizes, local = groups_among_others(case)
     return {
         "x": hide(coarse(case, case.tokens, case.width), local),
         "w": weight(case, case.experts, case.width, case.inner),
         "group_sizes": sizes,
-        "group_offset": scalar(case, "group_offset", others),
+        "group_offset": scalar(case, "group_offset", int(case.outsiders)),
         **({"bias": coarse(case, case.experts, case.inner)} if case.pick("bias", [True, False]) else {}),
         "out_dtype": case.pick("out_dtype", [None, None, torch.float32]),
         "grad_out": hide(coarse(case, case.tokens, case.inner), local),
@@ -108,6 +114,55 @@ def experts_loop(case, w_up, w_gate=None, **arguments):
     return experts_reference.reference(w_up=w_up, stored_as=case.dtype, **arguments)
 
 
+def build_mapped_experts(case):
+    """The local experts are every other one of a larger layer, from the last to the first."""
+    arguments = build_experts(case)
+    local = arguments["ids"] - int(arguments.pop("expert_offset"))
+    kept = (local >= 0) & (local < case.experts)
+    total = 2 * case.experts + 1
+    expert_map = torch.full((total,), -1, dtype=torch.int32)
+    expert_map[1::2] = torch.arange(case.experts).flip(0)
+    limits = torch.iinfo(local.dtype)
+    outsiders = torch.tensor([0, -1, total, 2, limits.max, limits.min], dtype=local.dtype)
+    outsiders = outsiders[torch.randint(len(outsiders), local.shape)]
+    ids = torch.where(kept, total - 2 - 2 * local, outsiders)
+    return arguments | {"ids": ids, "expert_map": expert_map, "total_experts": total}
+
+
+def mapped_experts_loop(case, ids, expert_map, total_experts, **arguments):
+    known = (ids >= 0) & (ids < total_experts)
+    return experts_loop(case, ids=torch.where(known, expert_map[ids * known], -1), **arguments)
+
+
+def build_sorted_experts(case):
+    arguments = build_experts(replace(case, outsiders=False, k=1))
+    sizes, local = groups_among_others(case)
+    x, weights, _ = (arguments.pop(name) for name in ("x", "weights", "ids"))
+    arguments["expert_offset"] = scalar(case, "expert_offset", int(case.outsiders))
+    arguments |= {"group_sizes": sizes, "grad_out": hide(arguments["grad_out"], local)}
+    if case.pick("row_weights", [True, False]):
+        arguments["row_weights"] = hide(weights[:, 0].clone(), local)
+    return {"rows": hide(x, local)} | arguments
+
+
+def call_sorted_experts(w_up, w_gate=None, **arguments):
+    return sorted_experts(w_up=w_up if w_gate is None else (w_gate, w_up), **arguments)
+
+
+def sorted_experts_loop(case, rows, group_sizes, row_weights=None, **arguments):
+    ids = torch.searchsorted(group_sizes.cumsum(0), torch.arange(len(rows)), right=True)
+    weights = rows.new_ones(len(rows)) if row_weights is None else row_weights
+    return experts_loop(case, x=rows, ids=ids[:, None], weights=weights[:, None], **arguments)
+
+
+def corrupt_sorted_experts(arguments):
+    bad, clamped = corrupt_sizes(arguments["group_sizes"], len(arguments["rows"]))
+    finite = {
+        name: arguments[name].nan_to_num(0) for name in arguments.keys() & {"rows", "row_weights", "grad_out"}
+    }
+    return finite | {"group_sizes": bad}, {"group_sizes": clamped}
+
+
 OPERATIONS = [
     Operation(
         "grouped_gemm",
@@ -135,6 +190,25 @@ OPERATIONS = [
         roundings=4,  # A gradient is rounded as G, as dH, as a row of dX and as their sum.
         is_product=True,
         has_ids=True,
+        past_limit=TOO_MANY_GROUPS,
+    ),
+    Operation(
+        "experts-mapped",
+        build_mapped_experts,
+        call_experts,
+        mapped_experts_loop,
+        roundings=4,
+        is_product=True,
+        has_ids=True,
+    ),
+    Operation(
+        "sorted_experts",
+        build_sorted_experts,
+        call_sorted_experts,
+        sorted_experts_loop,
+        roundings=4,
+        is_product=True,
+        corrupt=corrupt_sorted_experts,
         past_limit=TOO_MANY_GROUPS,
     ),
 ]

@@ -1,0 +1,136 @@
+"""What hosts need of the expert MLP: sorted rows, shards and a place for the result.
+
+The table in contract/ holds `sorted_experts` and `expert_map` to the rules that every operation keeps.
+"""
+
+import pytest
+import torch
+
+from turnout.torch import dispatch, experts, plan, sorted_experts
+
+from .checks import opcheck_calls
+from .experts_reference import differentiate, random_layer
+from .quantized_reference import quantize_weight, relative_error
+
+pytestmark = [pytest.mark.filterwarnings("ignore:turnout quantizes"), pytest.mark.usefixtures("fixed_seed")]
+
+
+def layer_of(device, **sizes):
+    return random_layer(device, **{"tokens": 40, "d": 64, "n": 32, "experts": 4, "bias": True} | sizes)
+
+
+def as_sorted(x, ids, weights, w_up, w_down, **options):
+    """`experts` for k = 1."""
+    sorting = plan(ids, w_down.shape[0])
+    row_weights = weights.flatten()[sorting.order]
+    rows = sorted_experts(
+        dispatch(x, sorting), sorting.group_sizes, w_up, w_down, row_weights=row_weights, **options
+    )
+    return rows[sorting.position.flatten()]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "swiglu_oai", "interleaved": True, "alpha": 1.3, "limit": 0.5},
+        {"activation": "geglu_tanh", "batch_invariant": True},
+        {"total_experts": 32},
+        {"recipe": "mxfp8"},
+        {"recipe": "fp8_block", "weight_inputs": True},
+        {"format": "nvfp4"},
+    ],
+    ids=str,
+)
+def test_sorted_rows_take_the_options_of_experts(device, options):
+    layer, options = layer_of(device, k=1), dict(options)
+    layer["ids"].clamp_(min=0)
+    if format := options.pop("format", None):
+        options |= {name: quantize_weight(layer.pop(name), format=format) for name in ("w_up", "w_down")}
+    got, want = (differentiate(function, layer, layer["x"], **options) for function in (as_sorted, experts))
+    assert [name for name in want if not torch.equal(got[name], want[name])] == []
+
+
+@pytest.mark.parametrize("tokens", [3, 700])
+@pytest.mark.parametrize("first", [0, 4])
+def test_a_shard_keeps_every_slot_however_few_it_expects(device, tokens, first):
+    layer = layer_of(device, tokens=tokens)
+    layer["ids"] += first
+    options = {"expert_offset": first}
+    got, want = (
+        differentiate(experts, layer, layer["x"], **options, **hint) for hint in ({"total_experts": 256}, {})
+    )
+    got["inference"], want["inference"] = (
+        experts(**layer, **options, total_experts=256),
+        experts(**layer, **options),
+    )
+    for name in want:
+        assert relative_error(got[name], want[name].double()) < 2**-7, name
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"total_experts": 0}, ValueError, "total_experts must be positive"),
+        ({"total_experts": 3}, ValueError, "total_experts must .* got 3"),
+        ({"expert_map": [0, 1]}, TypeError, "expert_map must be a tensor"),
+        ({"expert_map": torch.arange(4).int(), "expert_offset": 1}, ValueError, "expert_map"),
+        ({"out": 1.5}, TypeError, "out must be a tensor"),
+        ({"out": torch.ones(40, 63)}, ValueError, r"out must have shape \[40, 64\]"),
+        ({"out": torch.ones(40, 64)}, TypeError, "out must .*bfloat16"),
+        ({"out": torch.ones(40, 64, requires_grad=True)}, ValueError, "out must not require a gradient"),
+    ],
+)
+def test_bad_arguments_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        experts(**layer_of("cpu"), **options)
+
+
+@pytest.mark.parametrize("place", ["apart", "padded", "x", "overlapping"])
+@pytest.mark.parametrize("function", ["experts", "sorted_experts"])
+def test_the_result_goes_to_out(device, function, place):
+    layer = layer_of(device)
+    x, sizes = layer.pop("x"), torch.tensor([10, 0, 20, 7], device=device)
+    room = torch.cat([x, x[:1]])
+
+    def call(x, **more):
+        if function == "experts":
+            return experts(x, **layer, **more)
+        return sorted_experts(x, sizes, layer["w_up"], layer["w_down"], **more)
+
+    want = call(x)
+    out = {
+        "apart": x.clone(),
+        "padded": x.new_empty(40, 72)[:, :64],
+        "x": room[:-1],
+        "overlapping": room[1:],
+    }[place]
+    version = out._version
+    assert call(room[:-1], out=out) is out
+    assert torch.equal(out, want)
+    assert out._version > version
+
+
+def test_out_with_leading_axes_compiled_and_in_training(device):
+    layer = layer_of(device)
+    layer |= {name: layer[name].unflatten(0, (4, 10)) for name in ("x", "ids", "weights")}
+    want = experts(**layer)
+    for function in (experts, torch.compile(experts, fullgraph=True, backend="aot_eager")):
+        out = torch.empty_like(want)
+        function(**layer, out=out)
+        assert torch.equal(out, want)
+    assert opcheck_calls(lambda: experts(**layer, out=out)) == {"experts_into"}
+    with pytest.raises(ValueError, match="must be contiguous"):
+        experts(**layer, out=want.new_empty(10, 4, 64).transpose(0, 1))
+    layer["w_down"].requires_grad_()
+    with pytest.raises(ValueError, match="with out, w_down must not require a gradient"):
+        experts(**layer, out=out)
+    with torch.no_grad():
+        assert torch.equal(experts(**layer, out=out.zero_()), want)
+
+
+def test_the_up_half_gives_the_same_bits_in_one_call_or_two(device, monkeypatch):
+    layer = layer_of(device)
+    want = differentiate(experts, layer, layer["x"], weight_inputs=True)
+    monkeypatch.setattr("turnout.torch._experts_ops._SMALL_SCRATCH_BYTES", 0)
+    got = differentiate(experts, layer, layer["x"], weight_inputs=True)
+    assert [name for name in want if not torch.equal(got[name], want[name])] == []
