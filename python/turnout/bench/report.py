@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import os
+import shutil
 import statistics
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -93,8 +96,21 @@ class Report:
     )  # Suites that gave a wrong result or did not finish.
 
     def save(self, path: Path) -> None:
-        text = json.dumps(dataclasses.asdict(self), indent=1, ensure_ascii=False)
-        path.write_text(text + "\n", encoding="utf-8")
+        """A file that is there already stays whole until the new one is."""
+        text = json.dumps(dataclasses.asdict(self), indent=1, ensure_ascii=False) + "\n"
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_text(text, encoding="utf-8")
+            return
+        path = path.resolve()
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            new = Path(folder, path.name)
+            with new.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, new)
+            new.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> "Report":
