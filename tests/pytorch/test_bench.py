@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from turnout.bench import runner, timing
+from turnout.bench import runner, sweeps, timing
+from turnout.bench.report import Report
 from turnout.bench.training import peak_of_temporaries
 from turnout.bench.workloads import LAYERS, WrongResultError, group_sizes, routing, verify
 
@@ -14,6 +15,7 @@ CPU = torch.device("cpu")
 def test_suite_fills_its_tables(name):
     report = runner.new_report()
     runner.run_suite(name, report, tiny=True)
+    assert report.failures == {}
     assert report.tables
     assert all(table.rows for table in report.tables)
 
@@ -57,3 +59,35 @@ def test_scratch_counts_only_what_is_freed():
     steps += [("alloc", 1, 900), ("alloc", 4, 5), ("free_requested", 3, 7), ("free_requested", 4, 5)]
     events = [dict(zip(("action", "addr", "size"), step, strict=True)) for step in steps]
     assert peak_of_temporaries(events) == 17
+
+
+def test_a_cliff_is_a_case_that_is_much_slower_than_any_larger_one():
+    seconds = {"1": 1.0, "2": 3.0, "3": 2.1, "4": 2.9, "5": 2.0, "6": 9.0}
+    assert sweeps.cliffs_in(seconds) == {("2", "5"): 1.5, ("4", "5"): 1.45}
+
+
+def test_losses_and_cliffs_are_missed_thresholds(monkeypatch):
+    def measure(bench, case):
+        seconds = {"turnout": {"small": 3.0, "large": 1.0}[case.label], "torch": 2.0, "roofline": 0.5}
+        return {"inference": seconds, "training": seconds | {"turnout": 1.0}}
+
+    monkeypatch.setattr(sweeps, "_measure", measure)
+    bench = runner.Bench("cliffs", runner.new_report(), CPU, True)
+    sweeps.sweep(bench, "T", [sweeps.Case(label, LAYERS["olmoe"]) for label in ("small", "large")])
+    assert [(threshold.name, threshold.met) for threshold in bench.report.thresholds] == [
+        ("T, small, inference, speed / PyTorch", False),
+        ("T, inference, time of small / large", False),
+    ]
+
+
+def test_a_failed_save_leaves_the_old_results(tmp_path):
+    path = tmp_path / "results.json"
+    Report({"GPU": "old"}).save(path)
+    with pytest.raises(UnicodeEncodeError):
+        Report({"GPU": "\ud800"}).save(path)
+    assert Report.load(path).machine == {"GPU": "old"}
+    assert list(tmp_path.iterdir()) == [path]
+    path.chmod(0o640)
+    (link := tmp_path / "link.json").symlink_to(path)
+    Report({"GPU": "new"}).save(link)
+    assert (Report.load(path).machine, path.stat().st_mode & 0o777) == ({"GPU": "new"}, 0o640)

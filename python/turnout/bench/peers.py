@@ -48,6 +48,15 @@ def torch_experts(
     return (rows[position].view(tokens, top_k, -1) * weights.to(x.dtype)[..., None]).sum(1)
 
 
+def torch_shard(x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    """The same for the first experts of a larger layer. The host waits to learn how many slots they have."""
+    token, choice = torch.where(ids < len(w_up))
+    local_ids, local_weights = ids[token, choice, None], weights[token, choice, None]
+    return torch.zeros_like(x).index_add(
+        0, token, torch_experts(x[token], local_ids, local_weights, w_up, w_down)
+    )
+
+
 def sonic_experts(x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
     """SonicMoE, which takes one list entry for each slot and weights as [out, in, experts]."""
     sonicmoe = importlib.import_module("sonicmoe")

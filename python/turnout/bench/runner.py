@@ -32,9 +32,9 @@ class Bench:
         layers = [LAYERS[name] for name in names or LAYERS]
         return [layer.shrunk() for layer in layers] if self.tiny else layers
 
-    def race(self, contenders: Mapping[str, timing.Call]) -> dict[str, float]:
+    def race(self, contenders: Mapping[str, timing.Call], rounds: int = timing.ROUNDS) -> dict[str, float]:
         """The median seconds of each call. Run each once beforehand, as checking its result does."""
-        return timing.race(contenders, self.device, self.rounds)
+        return timing.race(contenders, self.device, min(rounds, self.rounds))
 
     def race_in_graphs(
         self, contenders: Mapping[str, Callable[[int], object]], copies: int = timing.ROTATION

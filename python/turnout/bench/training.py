@@ -85,6 +85,16 @@ class Step:
         self._backward(y)
         return Memory(kept, _requested_bytes("peak") - before)
 
+    def inference_peak(self) -> float:
+        """Bytes beyond the inputs, of a forward pass that records no gradient."""
+        if not self.grad_y.is_cuda:
+            return math.nan
+        torch.cuda.reset_peak_memory_stats()
+        before = _requested_bytes("current")
+        with torch.no_grad():
+            self.forward(**self.inputs)
+        return _requested_bytes("peak") - before
+
     def scratch(self) -> float:
         """The most bytes that a step holds at once of what it frees again, by the allocator's own record."""
         if not self.grad_y.is_cuda:

@@ -10,6 +10,7 @@ from torch import Tensor
 from turnout.torch import Quantized, quantize
 
 COPY_BYTES_PER_SECOND = 3.0e12  # A device copy on the H100, which sets the byte floors.
+DENSE_FLOPS = 750e12  # The best that cuBLAS sustains there on 16-bit types.
 
 
 @dataclass(frozen=True)
