@@ -139,6 +139,12 @@ def test_update_bias(device):
     assert (bias == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_update_bias_keeps_small_steps(device, dtype):
+    bias = update_bias(torch.ones(2, device=device, dtype=dtype), torch.tensor([1, 3], device=device), 1e-4)
+    torch.testing.assert_close(bias, torch.tensor([1.0001, 0.9999], device=device))
+
+
 def test_stored_cases(device, vectors):
     losses = {
         "seq_aux_loss": lambda case, x, _: balance_loss(

@@ -171,7 +171,7 @@ def z_loss(logits: Tensor, *, coeff: float = 1.0, mask: Tensor | None = None) ->
 
 @Operator
 def _update_bias(library: Library, bias: Tensor, counts: Tensor, rate: float) -> Tensor:
-    out = bias.new_empty(bias.shape)
+    out = bias.new_empty(bias.shape, dtype=torch.float32)
     library.update_bias(bias=bias, counts=counts, rate=rate, out=out)
     return out
 
@@ -180,9 +180,12 @@ def update_bias(bias: Tensor, counts: Tensor, rate: float) -> Tensor:
     """The next selection bias of loss-free balancing: `bias + rate * sign(mean(counts) - counts)`.
 
     Args:
-        bias: [E] or [layers, E], which is left as it is. Keep it in float32, or small steps are rounded away.
+        bias: [E] or [layers, E], which is left as it is.
         counts: Of the same shape: each expert's slots since the last update, summed over all ranks.
         rate: The step, typically 1e-3.
+
+    Returns:
+        A float32 tensor, whatever the type of `bias`, since 16 bits would round small steps away.
     """
     check_tensor("update_bias", "bias", bias)
     check_given("update_bias", "rate", rate)
