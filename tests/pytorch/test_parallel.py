@@ -162,6 +162,18 @@ def test_options_reach_the_experts(ranks, mode):
     ranks.run(compare_with_one_device, mode, 0.8, activation="geglu", interleaved=True, weight_inputs=True)
 
 
+def expected_share(device, mode, factor):
+    with mock.patch("turnout.torch.parallel.experts", wraps=experts) as spy:
+        compare_with_one_device(device, mode, factor)
+    return spy.call_args.kwargs["total_experts"]
+
+
+def test_the_experts_learn_what_share_of_their_slots_is_local(ranks):
+    assert ranks.run(expected_share, "ring", None)[0] == ranks.size * LOCAL_EXPERTS
+    assert ranks.run(expected_share, "ring", 1.5)[0] is None
+    assert ranks.run(expected_share, "all_to_all", None)[0] is None
+
+
 def compiled(function):
     return torch.compile(function, fullgraph=True, backend="aot_eager")
 
@@ -207,6 +219,8 @@ def test_check_mode_refuses_unequal_token_counts(ranks):
         ({"capacity_factor": math.nan}, ValueError, "capacity_factor must be positive and finite, got nan"),
         ({"group": None}, ValueError, "needs a process group"),
         ({"expert_offset": 2}, ValueError, "expert_offset must be left out"),
+        ({"expert_map": torch.arange(2)}, ValueError, "expert_map must be left out"),
+        ({"out": torch.zeros(3, HIDDEN)}, ValueError, "out must be left out"),
         ({"ids": torch.zeros(3, TOP_K)}, TypeError, "ids must be int32 or int64"),
         ({"weights": torch.ones(3, 1)}, ValueError, r"got \[3, 32\], \[3, 2\] and \[3, 1\]"),
     ],

@@ -17,6 +17,7 @@ from turnout._rules.options import (
     shard_capacity,
 )
 from turnout.torch._collectives import Splits, all_gather, all_to_all, reduce_scatter
+from turnout.torch._operator import with_shape
 from turnout.torch._training import autocast
 from turnout.torch.dispatch import Plan, combine, dispatch, plan
 from turnout.torch.experts import experts
@@ -27,13 +28,13 @@ _CHECKS_VALUES = environment_flag("TURNOUT_CHECK")
 
 @dataclass
 class _Shard:
-    """This rank's experts. `compute(x, ids, weights, expert_offset)` runs them."""
+    """This rank's experts. `compute(x, ids, weights, **options)` runs them."""
 
     group: "dist.ProcessGroup"
     rank: int
     ranks: int
     local_experts: int
-    compute: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+    compute: Callable[..., Tensor]
 
     @property
     def offset(self) -> int:
@@ -43,8 +44,10 @@ class _Shard:
     def all_experts(self) -> int:
         return self.ranks * self.local_experts
 
-    def run(self, x: Tensor, routing: Tensor) -> Tensor:
-        return self.compute(x, _ids_of(routing), routing[..., 1], self.offset)
+    def run(self, x: Tensor, routing: Tensor, total_experts: int | None = None) -> Tensor:
+        """`total_experts` is for slots of the whole layer. Rows that were picked for this rank need none."""
+        ids, weights = _ids_of(routing), routing[..., 1]
+        return self.compute(x, ids, weights, expert_offset=self.offset, total_experts=total_experts)
 
 
 def _pack_routing(ids: Tensor, weights: Tensor, num_experts: int) -> Tensor:
@@ -69,7 +72,8 @@ def _overflow(sizes: Tensor, capacity: int) -> Tensor:
 def _ring(shard: _Shard, x: Tensor, routing: Tensor, capacity: int | None) -> tuple[Tensor, Tensor]:
     x, routing = all_gather(x, shard.group), all_gather(routing, shard.group)
     if capacity is None or capacity >= routing.shape[0] * routing.shape[1]:
-        return reduce_scatter(shard.run(x, routing), shard.group), x.new_zeros((), dtype=torch.int32)
+        partial = shard.run(x, routing, shard.all_experts)
+        return reduce_scatter(partial, shard.group), x.new_zeros((), dtype=torch.int32)
     order, position, sizes = plan(_ids_of(routing), shard.local_experts, expert_offset=shard.offset)
     routes = Plan(order[:capacity], position.where(position < capacity, -1), sizes)
     partial = combine(shard.run(*_dispatch_with_routing(x, routing, routes)), routes)
@@ -159,12 +163,15 @@ def expert_parallel(
     check_parallel_options("expert_parallel", mode, capacity_factor)
     if group is None:
         raise ValueError(f"expert_parallel: mode {mode!r} needs a process group as group, got None")
-    if "expert_offset" in experts_options:
-        raise ValueError("expert_parallel: expert_offset must be left out, since the rank sets it")
+    for name in ("expert_offset", "expert_map", "total_experts"):
+        if name in experts_options:
+            raise ValueError(f"expert_parallel: {name} must be left out, since the rank sets it")
+    if "out" in experts_options:
+        raise ValueError("expert_parallel: out must be left out, since the result comes from other ranks")
     _check_tokens(x, ids, weights)
 
-    def compute(x: Tensor, ids: Tensor, weights: Tensor, offset: int) -> Tensor:
-        return experts(x, ids, weights, w_up, w_down, expert_offset=offset, **experts_options)
+    def compute(x: Tensor, ids: Tensor, weights: Tensor, **shard_options: Any) -> Tensor:
+        return experts(x, ids, weights, w_up, w_down, **shard_options, **experts_options)
 
     shard = _Shard(group, dist.get_rank(group), dist.get_world_size(group), w_down.shape[0], compute)
     tokens = autocast(x.flatten(0, -2))  # Before the rows travel, rather than after.
@@ -178,4 +185,4 @@ def expert_parallel(
 
     capacity = shard_capacity(capacity_factor, count * k)
     y, dropped = (_ring if mode == "ring" else _all_to_all)(shard, tokens, routing, capacity)
-    return y.view(*x.shape[:-1], y.shape[-1]), dropped
+    return with_shape(y, (*x.shape[:-1], y.shape[-1])), dropped
