@@ -155,7 +155,7 @@ def test_bias_update_counts_each_microbatch_once(device, reentrant):
     layer.train()
     checkpoint(layer, batches[0], use_reentrant=reentrant).sum().backward()
     layer(batches[1]).sum().backward()
-    assert layer._load.counts.tolist() == counts.tolist()
+    assert layer.expert_load().tolist() == counts.tolist()
     assert not layer.selection_bias.any()
     for _ in range(2):  # The second has no load to go by.
         layer.update_bias(0.5)
@@ -188,6 +188,46 @@ def test_selection_bias_stays_float32(device):
     assert (empty.selection_bias != 1).any()
 
 
+def test_selection_bias_outlives_a_cast_of_its_data():
+    layer = small(selection_bias=True)
+    layer.selection_bias.fill_(1.001)
+    layer = copy.deepcopy(layer)
+    layer.selection_bias.data = layer.selection_bias.bfloat16()  # As FSDP1 and DDP do.
+    layer.selection_bias[0] = 2
+    assert torch.equal(layer.state_dict()["selection_bias"], torch.tensor([2] + [1.001] * 7))
+
+
+def test_router_stays_float32(device):
+    whole = randomize(small(device, router_bias=True))
+    layer = small(router_bias=True, router_dtype=torch.float32)
+    layer.load_state_dict(whole.state_dict())
+    layer(torch.randn(3, 32)).sum().backward()
+    layer.to(device, torch.bfloat16)
+    assert torch.equal(layer.router_weight, whole.router_weight)
+    x = torch.randn(50, 32).to(device, torch.bfloat16)
+    result = layer(x, full_output=True)
+    result.output.sum().backward()
+    assert torch.equal(result.weights, whole(x.float(), full_output=True).weights)
+
+    born = small("meta", router_bias=True, router_dtype=torch.float32, dtype=torch.bfloat16)
+    assigned = copy.deepcopy(born)
+    assigned.load_state_dict(whole.bfloat16().state_dict(), assign=True)
+    for each in (layer, born, assigned):
+        assert [parameter.dtype for parameter in each.parameters()] == [torch.float32] * 2 + [
+            torch.bfloat16
+        ] * 2
+    assert layer.router_weight.grad.dtype == torch.float32
+
+
+def test_load_can_be_read(device):
+    layer = small(track_load=True).to(device)
+    counts = sum(layer(x, full_output=True).counts for x in torch.randn(2, 30, 32, device=device)).long()
+    layer.eval()(torch.randn(30, 32, device=device))
+    layer.expert_load().zero_()
+    assert torch.equal(layer.expert_load(reset=True), counts)
+    assert not layer.expert_load().any()
+
+
 def test_main_grad_accumulates(device):
     plain = small(device, shared_size=24)
     fused = small(device, shared_size=24, use_main_grad=True)
@@ -204,6 +244,25 @@ def test_main_grad_accumulates(device):
         assert getattr(fused, name).grad is None
         torch.testing.assert_close(getattr(fused, name).main_grad, getattr(plain, name).grad)
     torch.testing.assert_close(fused.router_weight.grad, plain.router_weight.grad)
+
+
+def test_main_grad_counts_a_split_backward_pass_once(device):
+    """Zero-bubble pipelines ask for the input's gradient first, and for those of the weights later."""
+    plain = small(device, shared_size=24)
+    fused = small(device, shared_size=24, use_main_grad=True)
+    fused.load_state_dict(plain.state_dict())
+    names = ["up_weight", "down_weight", "shared_up_weight", "shared_down_weight"]
+    weights = [getattr(fused, name) for name in names]
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    x = torch.randn(30, 32, device=device, requires_grad=True)
+    plain(x).square().sum().backward()
+    loss = fused(x).square().sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], x.grad)
+    assert not any(weight.main_grad.any() for weight in weights)
+    loss.backward(inputs=list(fused.parameters()))
+    for name, weight in zip(names, weights, strict=True):
+        torch.testing.assert_close(weight.main_grad, getattr(plain, name).grad)
 
 
 def test_autocast_keeps_a_float32_router(device):
@@ -278,6 +337,8 @@ def test_compiles_whole(checkpointed):
         (lambda: small()(torch.zeros(4, 16)), r"x must have shape \[..., 32\], got \[4, 16\]"),
         (lambda: small()(torch.zeros(4, 32), weights=torch.zeros(4, 2)), "weights needs ids"),
         (lambda: small()(torch.zeros(4, 32), mask=torch.ones(1).bool()), r"mask must have shape \[4\]"),
+        (lambda: small().expert_load(), "needs track_load=True or selection_bias=True"),
+        (lambda: small(router_dtype=torch.float16), "router_dtype must be torch.float32 or None"),
         (lambda: small().update_bias(), "needs selection_bias=True"),
     ],
 )

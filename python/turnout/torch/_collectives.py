@@ -68,6 +68,25 @@ class _AllToAll(torch.autograd.Function):
         return all_to_all(grad, ctx.group, ctx.received, ctx.sent), None, None, None
 
 
+class _MeanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: "dist.ProcessGroup", summed: bool) -> Tensor:
+        ctx.group, ctx.summed = group, summed
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad / dist.get_world_size(ctx.group)
+        if not ctx.summed:
+            dist.all_reduce(grad := grad.contiguous(), group=ctx.group)
+        return grad, None, None
+
+
+def with_mean_gradient(tensor: Tensor, group: "dist.ProcessGroup", *, summed: bool) -> Tensor:
+    """`tensor`, whose gradient becomes the mean over the ranks. With `summed` it arrives as their sum."""
+    return cast(Tensor, _MeanGradient.apply(tensor, group, summed))
+
+
 def all_gather(part: Tensor, group: "dist.ProcessGroup") -> Tensor:
     """Every rank's `part`, one after another."""
     return cast(Tensor, _AllGather.apply(part, group))

@@ -1,7 +1,6 @@
 """The whole layer as a module: router, experts, shared experts and what keeps them balanced."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,8 @@ from torch.nn import functional
 
 from turnout._rules.options import Mode, Score, check_recipe
 from turnout.torch._load import Load
+from turnout.torch._moe_state import ROUTER, MoEState
+from turnout.torch._operator import with_shape
 from turnout.torch._presets import PRESETS
 from turnout.torch._routing import by_token
 from turnout.torch._sharding import Sharding
@@ -17,7 +18,8 @@ from turnout.torch.experts import experts
 from turnout.torch.losses import update_bias, z_loss
 from turnout.torch.router import Routing, route
 
-_PER_EXPERT = ("up_weight", "down_weight", "up_bias", "down_bias")
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class MoEOutput(NamedTuple):
@@ -37,7 +39,7 @@ class MoEOutput(NamedTuple):
     """An int32 scalar: the slots that this rank dropped for lack of capacity."""
 
 
-class MoE(nn.Module):
+class MoE(MoEState):
     """A Mixture-of-Experts layer, from [..., hidden_size] to the same shape.
 
     Args:
@@ -49,6 +51,9 @@ class MoE(nn.Module):
         router_bias: Give the router's linear layer a trained bias.
         selection_bias: Keep a bias that only steers the choice, and that `update_bias` moves.
         float32_router: Compute the logits in float32, under autocast too.
+        router_dtype: `torch.float32` also keeps the router's parameters in float32, whatever `dtype` and
+            `.to(dtype)` say.
+        track_load: Count each expert's slots for `expert_load`, as a layer with a selection bias does anyway.
         activation, alpha, limit, interleaved, weight_inputs: As in `experts`.
         expert_bias: Give both products of the routed experts a bias.
         shared_size: The inner width of all shared experts together. Every token goes through them.
@@ -59,9 +64,11 @@ class MoE(nn.Module):
             the state, and may be set between calls.
         use_main_grad: Add the gradients of the experts' weights, shared ones too, to each parameter's
             `main_grad`, a float32 buffer that the caller attaches. Their `grad` stays None.
-        group: Spread the routed experts over the P ranks of this process group. Each then holds E / P of
-            them in `up_weight`, `down_weight` and their biases, and all of the other parameters.
-        mode, capacity_factor: As in `expert_parallel`. They need a `group`.
+        mesh: Spread the routed experts over the P ranks of this one-dimensional mesh. Every parameter is a
+            DTensor: `up_weight`, `down_weight` and their biases are sharded by expert, and the others are
+            replicated. Each rank passes its own tokens, and the gradients are those of the ranks' mean loss.
+        group: The same over a process group, with plain parameters whose gradients are left to the caller.
+        mode, capacity_factor: As in `expert_parallel`. They need a `mesh` or a `group`.
 
     The state is `router_weight` [E, d], `up_weight` [E, 2n, d] (gate first; [E, n, d] without a gate) and
     `down_weight` [E, d, n]. Options add `router_bias` [E], `selection_bias` [E], `up_bias` [E, 2n],
@@ -69,10 +76,6 @@ class MoE(nn.Module):
     [1, d], where s is `shared_size`.
     """
 
-    # Of the state. A key never changes its meaning: a new layout gets a new key, and the old one still loads.
-    _version = 1
-
-    selection_bias: Tensor | None
     recipe: str | None = None  # Also for a module that was pickled without one.
 
     def __init__(
@@ -91,6 +94,8 @@ class MoE(nn.Module):
         router_bias: bool = False,
         selection_bias: bool = False,
         float32_router: bool = False,
+        router_dtype: torch.dtype | None = None,
+        track_load: bool = False,
         activation: str = "swiglu",
         alpha: float | None = None,
         limit: float | None = None,
@@ -104,6 +109,7 @@ class MoE(nn.Module):
         z_coeff: float = 0.0,
         recipe: str | None = None,
         use_main_grad: bool = False,
+        mesh: "DeviceMesh | None" = None,
         group: "torch.distributed.ProcessGroup | None" = None,
         mode: Mode | None = None,
         capacity_factor: float | None = None,
@@ -122,6 +128,13 @@ class MoE(nn.Module):
             raise ValueError(
                 f"MoE: shared_size must be positive, or 0 without shared_gate, got {shared_size}"
             )
+        if router_dtype not in (None, torch.float32):
+            raise ValueError(f"MoE: router_dtype must be torch.float32 or None, got {router_dtype}")
+        if use_main_grad and mesh is not None:
+            raise ValueError(
+                "MoE: use_main_grad leaves gradients to the caller, so it needs group=, got mesh="
+            )
+        self.router_dtype, self.track_load = router_dtype, track_load
         self.hidden_size, self.expert_size, self.num_experts, self.k = (
             hidden_size,
             expert_size,
@@ -133,7 +146,7 @@ class MoE(nn.Module):
         check_recipe("MoE", recipe)
         self.recipe = recipe
         self._weight_inputs = weight_inputs
-        self._sharding = Sharding(num_experts, group, mode, capacity_factor)
+        self._sharding = Sharding(num_experts, group, mesh, mode, capacity_factor)
         self._routing: dict[str, Any] = {"score": score, "normalize": normalize, "scale": scale}
         self._routing |= {
             "num_groups": num_groups,
@@ -143,24 +156,31 @@ class MoE(nn.Module):
         self._mlp: dict[str, Any] = {"activation": activation, "alpha": alpha, "limit": limit}
         self._mlp["interleaved"] = interleaved
 
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        def parameter(name: str, *shape: int) -> nn.Parameter:
+            own_dtype = router_dtype if router_dtype is not None and name in ROUTER else dtype
+            return self._sharding.parameter(name, torch.empty(shape, device=device, dtype=own_dtype))
 
         halves = 2 if "glu" in str(activation) else 1
         local = self._sharding.local_experts
-        self.router_weight = parameter(num_experts, hidden_size)
-        self.router_bias = parameter(num_experts) if router_bias else None
-        self.up_weight = parameter(local, halves * expert_size, hidden_size)
-        self.down_weight = parameter(local, hidden_size, expert_size)
-        self.up_bias = parameter(local, halves * expert_size) if expert_bias else None
-        self.down_bias = parameter(local, hidden_size) if expert_bias else None
-        self.shared_up_weight = parameter(halves * shared_size, hidden_size) if shared_size else None
-        self.shared_down_weight = parameter(hidden_size, shared_size) if shared_size else None
-        self.shared_gate_weight = parameter(1, hidden_size) if shared_gate else None
+        self.router_weight = parameter("router_weight", num_experts, hidden_size)
+        self.router_bias = parameter("router_bias", num_experts) if router_bias else None
+        self.up_weight = parameter("up_weight", local, halves * expert_size, hidden_size)
+        self.down_weight = parameter("down_weight", local, hidden_size, expert_size)
+        self.up_bias = parameter("up_bias", local, halves * expert_size) if expert_bias else None
+        self.down_bias = parameter("down_bias", local, hidden_size) if expert_bias else None
+        self.shared_up_weight = (
+            parameter("shared_up_weight", halves * shared_size, hidden_size) if shared_size else None
+        )
+        self.shared_down_weight = (
+            parameter("shared_down_weight", hidden_size, shared_size) if shared_size else None
+        )
+        self.shared_gate_weight = parameter("shared_gate_weight", 1, hidden_size) if shared_gate else None
+        device = self.router_weight.device
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         self.register_buffer("selection_bias", bias)
         self.reset_parameters()
         self._check_options(halves)
+        self._watch_wrappers()
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> Self:
@@ -175,11 +195,11 @@ class MoE(nn.Module):
             if name.endswith("_bias"):
                 nn.init.zeros_(parameter)
             else:
-                bound = parameter.shape[-1] ** -0.5
-                for target in self._sharding.draws(parameter) if name in _PER_EXPERT else [parameter]:
-                    nn.init.uniform_(target, -bound, bound)
+                self._sharding.draw(name, parameter)
         if self.selection_bias is not None:
             nn.init.zeros_(self.selection_bias)
+            self._exact_bias = None
+            self.selection_bias = self._float32_bias()
         self._load = Load(self.num_experts, self.router_weight.device)
 
     def forward(
@@ -217,21 +237,21 @@ class MoE(nn.Module):
         logits = None
         if weights is None:
             logits = self._logits(x)
-            routing = route(logits, self.k, bias=self.selection_bias, mask=mask, ids=ids, **self._routing)
-            if self.training and self.selection_bias is not None:
+            routing = route(logits, self.k, bias=self._float32_bias(), mask=mask, ids=ids, **self._routing)
+            if self.training and self._counts_load():
                 self._load.add(routing.counts)
         else:
             routing = self._given_routing(x, ids, weights, mask)
         tokens = x.reshape(-1, self.hidden_size)
-        output, dropped = self._routed_experts(
+        routed, dropped = self._routed_experts(
             tokens, routing.ids.reshape(-1, self.k), routing.weights.reshape(-1, self.k)
         )
         if self.shared_size:
-            output = output + self._shared_experts(tokens)
-        output = output.view(x.shape)
+            routed = routed + self._shared_experts(tokens)
+        output = with_shape(routed, x.shape)
         if not full_output:
             return output
-        balance, z = self._losses(logits, mask)
+        balance, z = self._losses(x, logits, mask)
         return MoEOutput(
             output,
             balance + z,
@@ -248,17 +268,34 @@ class MoE(nn.Module):
         """Move the selection bias towards an even load. Call it once for each step of the optimizer.
 
         The load is that of all forward passes in training mode since the last call, summed over `group`.
-        With data parallelism, pass the group of all ranks that hold this router. The default is the
-        layer's own group.
+        The default spans the layer's own mesh or group and the ranks that FSDP2 shards it over. With other
+        data parallelism, pass the group of all ranks that hold this router.
         """
         if self.selection_bias is None:
             raise ValueError("MoE: update_bias needs selection_bias=True, got a layer without one")
-        load = self._load.on(self.selection_bias.device)
-        group = self._sharding.group if group is None else group
-        if group is not None:
+        self.selection_bias = bias = self._float32_bias()
+        assert bias is not None
+        load = self._load.on(bias.device)
+        if group is None:
+            self._sharding.sum_over_routers(load)
+        else:
             torch.distributed.all_reduce(load, group=group)
-        self.selection_bias.copy_(update_bias(self.selection_bias, load, rate))
+        bias.copy_(update_bias(bias, load, rate))
         load.zero_()
+
+    def expert_load(self, *, reset: bool = False) -> Tensor:
+        """int64 [E]: the slots that the router gave each expert, of this rank's tokens in training mode.
+
+        The count runs from the last `update_bias`, or from the last call with `reset`, which `update_bias`
+        then counts from too. It neither communicates nor waits for the device.
+        """
+        if not self._counts_load():
+            raise ValueError("MoE: expert_load needs track_load=True or selection_bias=True, got neither")
+        counts = self._load.on(self.router_weight.device)
+        load = counts.clone()
+        if reset:
+            counts.zero_()
+        return load
 
     def extra_repr(self) -> str:
         names = ["hidden_size", "expert_size", "num_experts", "k", "shared_size"]
@@ -275,12 +312,16 @@ class MoE(nn.Module):
             up, down = (torch.empty(1, 1, width, dtype=torch.float32) for width in (halves, 1))
             experts(up.new_empty(0, 1), ids, weights, up, down, **self._mlp)
 
+    def _local(self, name: str) -> Any:
+        """A parameter as this rank computes with it, or None if the layer has no such parameter."""
+        return self._sharding.local(name, getattr(self, name))
+
     def _logits(self, x: Tensor) -> Tensor:
-        if not self.float32_router:
-            return functional.linear(x, self.router_weight, self.router_bias)
-        bias = None if self.router_bias is None else self.router_bias.float()
+        weight, bias = self._local("router_weight"), self._local("router_bias")
+        if not self.float32_router and self.router_dtype is None:
+            return functional.linear(x, weight, bias)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            return functional.linear(x.float(), self.router_weight.float(), bias)
+            return functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
 
     def _given_routing(self, x: Tensor, ids: Tensor | None, weights: Tensor, mask: Tensor | None) -> Routing:
         if ids is None:
@@ -303,10 +344,10 @@ class MoE(nn.Module):
             tokens,
             ids,
             weights,
-            self.up_weight.mT,
-            self.down_weight.mT,
-            b_up=self.up_bias,
-            b_down=self.down_bias,
+            self._local("up_weight").mT,
+            self._local("down_weight").mT,
+            b_up=self._local("up_bias"),
+            b_down=self._local("down_bias"),
             weight_inputs=self._weight_inputs,
             recipe=self.recipe,
             **self._mlp,
@@ -315,60 +356,24 @@ class MoE(nn.Module):
 
     def _shared_experts(self, tokens: Tensor) -> Tensor:
         """As one expert that every token chooses."""
-        assert self.shared_up_weight is not None
-        assert self.shared_down_weight is not None
         ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int32)
         if self.shared_gate_weight is None:
             gate = torch.ones_like(ids, dtype=torch.float32)
         else:
-            gate = functional.linear(tokens, self.shared_gate_weight).float().sigmoid()
-        up, down = _as_stack(self.shared_up_weight), _as_stack(self.shared_down_weight)
+            gate = functional.linear(tokens, self._local("shared_gate_weight")).float().sigmoid()
+        up, down = _as_stack(self._local("shared_up_weight")), _as_stack(self._local("shared_down_weight"))
         return experts(
             tokens, ids, gate, up, down, recipe=self.recipe, **self._mlp, **self._main_grads("shared_")
         )
 
-    def _losses(self, logits: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        balance, z = (self.router_weight.new_zeros((), dtype=torch.float32) for _ in range(2))
+    def _losses(self, x: Tensor, logits: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        balance, z = (x.new_zeros((), dtype=torch.float32) for _ in range(2))
         if logits is not None and self.balance_coeff != 0:
             options = {"score": self._routing["score"], "per_sequence": self.per_sequence}
             balance = self._sharding.balance_loss(logits, self.k, self.balance_coeff, mask, **options)
         if logits is not None and self.z_coeff != 0:
             z = z_loss(logits, coeff=self.z_coeff, mask=mask)
         return balance, z
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The selection bias stays float32 through `.to(dtype)`, since its steps vanish in 16 bits."""
-        before = self.selection_bias
-        super()._apply(fn, recurse)
-        after = self.selection_bias
-        if before is not None and after is not None:
-            if after.dtype != torch.float32:
-                self.selection_bias = before.to(after.device, torch.float32)
-            self._load.on(after.device)
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key in destination.keys() & {prefix + name for name in _PER_EXPERT if not keep_vars}:
-            destination[key] = self._sharding.as_shard(destination[key])
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        *rest: Any,
-        **named: Any,
-    ) -> None:
-        if (version := local_metadata.get("version") or 1) > self._version:
-            raise ValueError(
-                f"MoE: this release reads states up to version {self._version}, got version {version}"
-            )
-        for key in state_dict.keys() & {prefix + name for name in _PER_EXPERT}:
-            state_dict[key] = self._sharding.own_part(state_dict[key])
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
-        if self.selection_bias is not None:
-            self.selection_bias = self.selection_bias.float()
 
 
 def _as_stack(weight: Tensor) -> Tensor:
