@@ -216,12 +216,13 @@ def test_weights_in_other_formats(device, format, batch_dim):
 def test_the_native_path_is_handed_swizzled_scales_along_the_sum(monkeypatch):
     calls, real = [], _C.strided_batched_gemm
 
-    def widen_instead(**fields):
+    def dequantize_instead(described, **fields):
+        fields |= described
         calls.append(fields)
         real(**fields | {"native_mxfp8": False})
 
     monkeypatch.setattr(_batched_ops, "uses_native_mxfp8", lambda *tensors: True)
-    monkeypatch.setattr(_C, "strided_batched_gemm", widen_instead)
+    monkeypatch.setattr(_C, "strided_batched_gemm", dequantize_instead)
     assert_matches(batched_gemm, *operands("cpu"), recipe="mxfp8")
     assert [(call["transpose_a"], call["transpose_b"]) for call in calls] == [(1, 0), (0, 0), (0, 1)]
     for call in calls:
