@@ -138,6 +138,11 @@ class TurnoutExperts(RoutedExperts):  # type: ignore[misc]
     ) -> Tensor:
         if self._activation is not None:
             return sorted_experts(rows, sizes, up, down, **self._options(b_up, b_down))
+        if is_in_batch_invariant_mode():
+            raise ValueError(
+                "turnout.torchtitan: batch-invariant mode needs SwiGLU or ClampedSwiGLU, "
+                f"got {type(self.activation_fn).__name__}"
+            )
         gate_and_up = grouped_gemm(rows, up, sizes, bias=b_up, recipe=self.recipe).unflatten(1, (2, -1))
         hidden = self.activation_fn(gate_and_up, offsets=sizes.cumsum(0, dtype=torch.int32))
         return grouped_gemm(hidden, down, sizes, bias=b_down, recipe=self.recipe)

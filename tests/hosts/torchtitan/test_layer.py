@@ -103,6 +103,19 @@ def test_a_traced_step_follows_new_routing(dispatcher, recipe):
     torch.testing.assert_close(graph(*inputs(2)), both_passes(layer, *inputs(2)))
 
 
+@pytest.mark.parametrize("dispatcher", [LocalTokenDispatcher, PaddingDispatcher])
+def test_batch_invariant_mode(dispatcher, monkeypatch):
+    monkeypatch.setattr("turnout.torchtitan.is_in_batch_invariant_mode", lambda: True)
+    config = stock_config(dispatcher=dispatcher)
+    layer, (x, scores, ids, counts) = build(routed_experts(config)), inputs()
+    alone = layer(x[:1], scores[:1], ids[:1], ids[0].bincount(minlength=EXPERTS))
+    assert torch.equal(alone, layer(x, scores, ids, counts)[:1])
+    with pytest.raises(ValueError, match="batch_invariant"):
+        build(routed_experts(config, recipe="fp8"))(*inputs())
+    with pytest.raises(ValueError, match="needs SwiGLU or ClampedSwiGLU, got SiTUGLU"):
+        build(routed_experts(stock_config(activation_fn=activation.SiTUGLU.Config())))(*inputs())
+
+
 def test_what_would_be_ignored_is_refused():
     class OtherLinear(GroupedLinear):
         @dataclasses.dataclass(kw_only=True, slots=True)
