@@ -205,7 +205,6 @@ def product(w=W.mT, **options):
             NotImplementedError,
             "a first derivative in reverse mode",
         ),
-        (lambda: te.QuantizerFactory.create_set(is_2x2x=False), NotImplementedError, "is_2x2x"),
         (lambda: te.QuantizerFactory.create_set(bwd_dtype=jnp.float8_e5m2), NotImplementedError, "bwd_dtype"),
         (
             lambda: te.QuantizerFactory.create_set(1, te.ScalingMode.DELAYED_TENSOR_SCALING),
@@ -222,3 +221,10 @@ def product(w=W.mT, **options):
 def test_bad_arguments(cpu, call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_quantizer_set_need_not_be_2x2x():
+    options = {"scaling_mode": te.ScalingMode.CURRENT_TENSOR_SCALING, "n_groups": 4}
+    quantizers = te.QuantizerFactory.create_set(is_2x2x=False, **options)
+    assert quantizers == te.QuantizerFactory.create_set(is_2x2x=True, **options)
+    assert quantizers.recipe == "fp8"

@@ -139,3 +139,8 @@ def test_a_missing_number_is_not_read_as_zero():
         tj.update_bias(logits[0], jnp.arange(8), None)
     with pytest.raises(ValueError, match="total_tokens must be positive"):
         tj.balance_loss(logits, 2, total_tokens=np.int64(0))
+
+
+def test_a_16_bit_bias_still_takes_small_steps(device):
+    moved = tj.update_bias(jnp.ones(2, jnp.bfloat16), np.array([1, 3]), 1e-3)
+    assert moved.tolist() == np.float32([1.001, 0.999]).tolist()

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from turnout._rules.options import check_float_name
 from turnout.jax import _private
-from turnout.jax._primitive import Call, Spec, primitive
+from turnout.jax._primitive import Arrays as Arrays
+from turnout.jax._primitive import Call, Spec, vary_alike
 
-Arrays = dict[str, Array]
 Scalar = int | Array
 
 
@@ -57,23 +57,23 @@ def split_scalar(name: str, value: Scalar | None) -> tuple[dict[str, Any], Array
     return {name: value}, {}
 
 
-def _whole(array: Array) -> Array:
-    is_sharded = any(axes is not None for axes in jax.typeof(array).sharding.spec)
-    return jax.sharding.reshard(array, PartitionSpec()) if is_sharded else array
+def _resharded(array: Array, wanted: NamedSharding | None) -> Array:
+    now = jax.typeof(array).sharding
+    if wanted is None and not any(now.spec):
+        return array
+    wanted = wanted or NamedSharding(now.mesh, PartitionSpec())
+    if (*wanted.spec, *[None] * (array.ndim - len(wanted.spec))) == tuple(now.spec):
+        return array
+    return jax.sharding.reshard(array, wanted)  # type: ignore[no-any-return]
 
 
-def align(arrays: Arrays) -> Arrays:
-    """The arrays, whole on each device and all varying over the same `shard_map` axes.
+def align(arrays: Arrays, shardings: Mapping[str, NamedSharding] | None = None) -> Arrays:
+    """The arrays, all varying over the same `shard_map` axes, and whole but for their explicit `shardings`.
 
     JAX differentiates these casts, and so sums the gradient of a weight that the shards share.
     """
-    varying = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
-    every_axis = frozenset().union(*varying.values())
-
-    def aligned(array: Array, missing: frozenset[Any]) -> Array:
-        return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
-
-    return {name: aligned(_whole(array), every_axis - varying[name]) for name, array in arrays.items()}
+    placed = [_resharded(array, (shardings or {}).get(name)) for name, array in arrays.items()]
+    return dict(zip(arrays, vary_alike(placed), strict=True))
 
 
 def known(operation: str, name: str, option: Any) -> Any:
@@ -83,19 +83,23 @@ def known(operation: str, name: str, option: Any) -> Any:
     return option.item() if getattr(option, "shape", None) == () else option
 
 
+def given_options(operation: str, options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, known(operation, name, v)) for name, v in options.items() if v is not None)
+
+
 def run(
     operation: str,
     operands: Arrays,
     results: Mapping[str, Spec],
     options: Mapping[str, Any],
     transposed: Sequence[str] = (),
+    sparse_core: bool = False,
 ) -> Arrays:
     """Call an operation. Names are those of its struct's fields, and an option of None is left at zero."""
-    operands = align(operands)
-    given = [(name, known(operation, name, v)) for name, v in options.items() if v is not None]
-    call = Call(operation, tuple(operands), tuple(results.items()), tuple(given), tuple(transposed))
+    operands, given = align(operands), given_options(operation, options)
+    call = Call(operation, tuple(operands), tuple(results.items()), given, tuple(transposed), sparse_core)
     call.workspace_bytes(list(operands.values()), gpu=False)  # Errors belong to the line that made the call.
-    return dict(zip(results, primitive(operation).bind(*operands.values(), call=call), strict=True))
+    return call.bind(operands)
 
 
 def differentiable(
@@ -103,17 +107,19 @@ def differentiable(
     forward: Callable[[Arrays], Arrays],
     backward: Callable[[Arrays, Arrays, Arrays], Arrays],
     forward_for_training: Callable[[Arrays], Arrays] | None = None,
+    aligned: Callable[[Arrays], Arrays] = align,
 ) -> Arrays:
     """`forward(operands)`, whose gradients are `backward(operands, results, the results' gradients)`.
 
-    That returns "grad_<name>" for each operand that has a gradient. Only `backward` sees the further results
-    of `forward_for_training`.
+    That returns "grad_<name>" for each operand that has a gradient. With `forward_for_training`, the caller
+    sees only its result "out", and `backward` only the others.
     """
 
     def forward_rule(operands: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         results = (forward_for_training or forward)(operands)
-        public = {"out": results["out"]} if forward_for_training else results
-        return public, (operands, results)
+        if forward_for_training is None:
+            return results, (operands, results)
+        return {"out": results.pop("out")}, (operands, results)
 
     def backward_rule(saved: tuple[Arrays, Arrays], grads: Arrays) -> tuple[dict[str, Array | None]]:
         only_integers = all(grad.dtype == jax.dtypes.float0 for grad in grads.values())
@@ -122,4 +128,4 @@ def differentiable(
 
     function = jax.custom_vjp(forward)
     function.defvjp(forward_rule, backward_rule)
-    return function(align(operands))
+    return function(aligned(operands))

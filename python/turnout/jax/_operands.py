@@ -43,6 +43,33 @@ def output_width(w: Weight, transpose_w: bool) -> int:
     return w.shape[1 if transpose_w else 2] if len(w.shape) == 3 else 0
 
 
+def precision_options(operation: str, precision: jax.lax.PrecisionLike, dtype: Any) -> dict[str, bool]:
+    """The option that lets float32 products use TF32, if `precision` or JAX's setting asks for no more."""
+    asked: Any = jax.default_matmul_precision.value if precision is None else precision
+    if asked is None or dtype != jnp.float32:
+        return {}
+    allowed = all(
+        _allows_tf32(operation, each) for each in (asked if type(asked) in (tuple, list) else [asked])
+    )
+    return {"allow_tf32": True} if allowed else {}
+
+
+def _allows_tf32(operation: str, precision: Any) -> bool:
+    presets = jax.lax.DotAlgorithmPreset
+    if isinstance(precision, str) and precision in presets.__members__:
+        precision = presets[precision]
+    if isinstance(precision, presets):
+        return precision.name in ("DEFAULT", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        return False
+    try:
+        return jax.lax.Precision(precision) != jax.lax.Precision.HIGHEST
+    except ValueError:
+        raise ValueError(
+            f"{operation}: precision must be one that jax.lax.dot takes, got {precision!r}"
+        ) from None
+
+
 def as_key(operation: str, key: object) -> Array:
     key = as_array(operation, "key", key)
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:

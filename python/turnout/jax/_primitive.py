@@ -16,6 +16,8 @@ from turnout import _C
 from turnout.jax import _private
 from turnout.jax._plain import PLAIN_OPERATIONS
 
+Arrays = dict[str, Array]
+
 _TARGET = "turnout"
 jax.ffi.register_ffi_target(_TARGET, _C.xla_handler(False), platform="cpu")
 jax.ffi.register_ffi_target(_TARGET, _C.xla_handler(True), platform="CUDA")
@@ -32,6 +34,7 @@ _DLPACK_CODES = {
 }
 
 # For the operations that have rules of their own. Their modules fill these in.
+BATCHING_RULES: dict[str, Callable[..., Any]] = {}
 JVP_RULES: dict[str, Callable[..., Any]] = {}
 TRANSPOSE_RULES: dict[str, Callable[..., Any]] = {}
 # No gradient flows back through these.
@@ -64,6 +67,12 @@ class Call:
     options: tuple[tuple[str, Any], ...]
     transposed: tuple[str, ...] = ()
     """The tensors that the library sees with their last two axes swapped."""
+    sparse_core: bool = False
+    """Whether a TPU runs it there."""
+
+    def bind(self, operands: Arrays) -> Arrays:
+        found = primitive(self.operation).bind(*vary_alike(list(operands.values())), call=self)
+        return dict(zip(dict(self.results), found, strict=True))
 
     @property
     def is_quantized(self) -> bool:
@@ -86,9 +95,22 @@ class Call:
         return _C.TensorSpec(shape, _DLPACK_CODES[dtype.name], 8 * dtype.itemsize, gpu)
 
 
-def _result_types(*operands: Any, call: Call) -> list[Any]:
+def _varying(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying  # type: ignore[no-any-return]
+
+
+def vary_alike(arrays: Sequence[Array]) -> list[Array]:
+    """The arrays, all varying over every `shard_map` axis that one of them does."""
+    every_axis = frozenset().union(*map(_varying, arrays))
+    missing = [tuple(sorted(every_axis - _varying(array), key=str)) for array in arrays]
+    return [
+        jax.lax.pcast(a, axes, to="varying") if axes else a for a, axes in zip(arrays, missing, strict=True)
+    ]
+
+
+def result_types(*operands: Any, call: Call) -> list[Any]:
     """Results are whole on each device, and vary over the same `shard_map` axes as the operands."""
-    like = operands[0]
+    like = max(operands, key=lambda kind: (len(kind.manual_axis_type.varying), not kind.sharding.mesh.empty))
     return [
         like.update(
             shape=spec.shape,
@@ -102,7 +124,7 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnames="call")
 def _compiled(*operands: Array, call: Call) -> Any:
-    return primitive(call.operation).bind(*operands, call=call)
+    return list(call.bind(dict(zip(call.operands, operands, strict=True))).values())
 
 
 def _evaluate(*operands: Array, call: Call) -> Any:
@@ -110,12 +132,16 @@ def _evaluate(*operands: Array, call: Call) -> Any:
         return _compiled(*operands, call=call)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Any, list[int]]:
+def batch_in_a_loop(
+    operands: Sequence[Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[Any, list[int]]:
     """One call for each element of the batch."""
     mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
 
     def one(slices: Mapping[int, Array]) -> Any:
-        return primitive(call.operation).bind(*(slices.get(i, x) for i, x in enumerate(operands)), call=call)
+        return list(
+            call.bind({name: slices.get(i, operands[i]) for i, name in enumerate(call.operands)}).values()
+        )
 
     return jax.lax.map(one, mapped), [0] * len(call.results)
 
@@ -182,34 +208,41 @@ def _lower_to_library(context: Any, *operands: Any, call: Call, gpu: bool) -> An
     return list(jax.ffi.ffi_lowering(_TARGET)(context, *operands, **attributes))[:-1]
 
 
-def _in_plain_xla(*operands: Array, call: Call) -> list[Array]:
+def _in_plain_xla(*operands: Array, call: Call, on_tpu: bool = False) -> list[Array]:
     if call.operation not in PLAIN_OPERATIONS or call.is_quantized:
-        raise NotImplementedError(
-            f"turnout_{call.operation} runs on CPUs and NVIDIA GPUs. Elsewhere there are only ragged_gather, "
-            "ragged_gather_reduce, grouped_gemm and ragged_dot, with no recipe and no quantized operand"
-        )
+        what = "with a recipe or a quantized operand " if call.operation in PLAIN_OPERATIONS else ""
+        raise NotImplementedError(f"turnout_{call.operation} {what}runs only on CPUs and NVIDIA GPUs")
 
     def seen(name: str, array: Array) -> Array:
         return array.mT if name in call.transposed else array
 
     fields = {name: seen(name, array) for name, array in zip(call.operands, operands, strict=True)}
-    results = PLAIN_OPERATIONS[call.operation](dict(call.options) | fields, dict(call.results))
+    options = dict(call.options) | {"sparse_core": call.sparse_core and on_tpu}
+    results = PLAIN_OPERATIONS[call.operation](options | fields, dict(call.results))
     return [seen(name, results[name]).astype(spec.dtype) for name, spec in call.results]
+
+
+def new_primitive(name: str, types: Any, batching_rule: Any, jvp_rule: Any) -> Primitive:
+    """Its one parameter is `call`. Its operands all vary over the same `shard_map` axes."""
+    new = Primitive(name)
+    new.multiple_results = True
+    new.def_impl(_evaluate)
+    new.def_abstract_eval(types)
+    _private.batching_rules[new] = batching_rule
+    _private.jvp_rules[new] = jvp_rule
+    _private.dce_rules[new] = _drop_unused
+    return new
 
 
 @functools.cache
 def primitive(operation: str) -> Primitive:
-    """Its one parameter is `call`. Its operands all vary over the same `shard_map` axes."""
-    new = Primitive(f"turnout_{operation}")
-    new.multiple_results = True
-    new.def_impl(_evaluate)
-    new.def_abstract_eval(_result_types)
-    _private.jvp_rules[new] = JVP_RULES.get(operation, _no_derivative)
+    rules = BATCHING_RULES.get(operation, batch_in_a_loop), JVP_RULES.get(operation, _no_derivative)
+    new = new_primitive(f"turnout_{operation}", result_types, *rules)
     if operation in TRANSPOSE_RULES:
         _private.transpose_rules[new] = TRANSPOSE_RULES[operation]
-    _private.batching_rules[new] = _batch
-    _private.dce_rules[new] = _drop_unused
     for platform, gpu in (("cpu", False), ("cuda", True)):
         _private.register_lowering(new, functools.partial(_lower_to_library, gpu=gpu), platform=platform)
-    _private.register_lowering(new, _private.lower_fun(_in_plain_xla, multiple_results=True))
+    for other in ("tpu", None):
+        plain = functools.partial(_in_plain_xla, on_tpu=other == "tpu")
+        _private.register_lowering(new, _private.lower_fun(plain, multiple_results=True), platform=other)
     return new

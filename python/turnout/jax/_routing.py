@@ -1,15 +1,17 @@
-"""What the routers with sparse and with dense outputs share: flat views and the gradient of the weights."""
+"""What the routers with sparse and dense outputs share: checks of shapes, and the weights' gradient."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from turnout._rules.options import literal
-from turnout.jax._library import Arrays, as_array, differentiable, gradient_specs, known, run, spec
+from turnout.jax._library import Arrays, as_array, differentiable, gradient_specs, known, spec
 from turnout.jax._primitive import Spec
+from turnout.jax._tokens import TokenCall, Tokens
 
 
 def flat(array: Array) -> Array:
@@ -17,34 +19,39 @@ def flat(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def as_rows(operation: str, logits: Array) -> Array:
-    """[..., E] as [T, E]."""
+def as_logits(operation: str, logits: Array) -> Array:
     logits = as_array(operation, "logits", logits)
     if logits.ndim == 0:
         raise ValueError(f"{operation}: logits must have shape [..., E], got a scalar")
-    return flat(logits)
+    return logits
 
 
 def by_token(operation: str, name: str, array: Array | None, logits: Array, *rest: int) -> Array | None:
-    """An array of shape [..., *rest], where the logits are [..., E], as [T, *rest]."""
+    """An optional array of shape [..., *rest], where the logits are [..., E]."""
     if array is None:
         return None
     array, tokens = as_array(operation, name, array), logits.shape[:-1]
     if array.shape != (*tokens, *rest):
         raise ValueError(f"{operation}: {name} must have shape {[*tokens, *rest]}, got {list(array.shape)}")
-    return array.reshape(math.prod(tokens), *rest)
+    return array
 
 
-def like_tokens(rows: Array, original: Array) -> Array:
-    """[T, n] with the leading axes of `original`."""
-    return rows.reshape(*original.shape[:-1], rows.shape[1])
+class _Router(Tokens):
+    def joined(self, call: TokenCall, operands: Arrays) -> Arrays | None:
+        """The library would count all elements together, so each one's ids are counted here."""
+        found = replace(call, results=tuple(r for r in call.results if r[0] != "counts")).bind(operands)
+        if counts := dict(call.results).get("counts"):
+            chosen = found["ids"][..., None] == jnp.arange(counts.shape[1], dtype=jnp.int32)
+            found["counts"] = chosen.sum(tuple(range(1, self.axes + 1)), dtype=jnp.int32)
+        return found
 
 
 def choose(operands: Arrays, k: int, results: Mapping[str, Spec], **options: Any) -> Arrays:
     """The C API's route. It gives the ids, and "weights" unless `results` asks for "dense_weights"."""
-    tokens, experts = operands["logits"].shape
+    *tokens, experts = operands["logits"].shape
+    router = _Router(len(tokens))
     # A k that the library is about to refuse must still make a shape.
-    slots = (tokens, k if isinstance(k, int | jnp.integer) and 0 <= k <= experts else 0)
+    slots = (*tokens, k if isinstance(k, int | jnp.integer) and 0 <= k <= experts else 0)
     weights = "dense_weights" if "dense_weights" in results else "weights"
     floats = spec(slots, jnp.float32)
     wanted = {weights: floats, "ids": spec(slots, jnp.int32), "chosen_logits": floats, **results}
@@ -55,11 +62,14 @@ def choose(operands: Arrays, k: int, results: Mapping[str, Spec], **options: Any
         if options["score"] == "softmax" and not options["normalize"]:
             saved["logits"] = operands["logits"]
         weighing = {name: options[name] for name in ("score", "normalize", "scale")}
-        return run(
+        return router.run(
             "route_backward",
             saved | {f"grad_{weights}": grads[weights]},
             gradient_specs(operands, "logits"),
             weighing | {"distinct_ids": "given_ids" not in operands},
         )
 
-    return differentiable(operands, lambda given: run("route", given, wanted, options | {"k": k}), backward)
+    def forward(operands: Arrays) -> Arrays:
+        return router.run("route", operands, wanted, options | {"k": k})
+
+    return differentiable(operands, forward, backward, aligned=router.align)

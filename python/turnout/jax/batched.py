@@ -12,7 +12,10 @@ from jax.typing import DTypeLike
 
 from turnout._rules import batched as rules
 from turnout._rules.batched import Coding, Placement, Recipe
-from turnout.jax._library import Arrays, as_array, as_arrays, differentiable, run, spec
+from turnout.jax._library import Arrays, as_array, as_arrays, differentiable, like, run, spec
+from turnout.jax._partitioning import Block
+from turnout.jax._primitive import Call
+from turnout.jax._tokens import TokenCall, Tokens
 from turnout.jax.gemm import grouped_gemm
 from turnout.jax.quant import quantize
 from turnout.jax.quantized import Quantized
@@ -105,6 +108,47 @@ def _product(arrays: Arrays, x_view: _View, w_view: _View, view: _View, dtype: D
         return {"out": _product(operands, x_view, w_view, view, dtype)}
 
     return differentiable(arrays, forward, backward, forward_for_training)["out"]
+
+
+class _TokensFirst(Tokens):
+    """Unquantized products of x [..., G, in]. The gradients of each are products of the two kinds here."""
+
+    def product(self, operands: Arrays, transpose_w: bool, dtype: DTypeLike) -> Array:
+        out = spec((*operands["x"].shape[:-1], operands["w"].shape[1 if transpose_w else 2]), dtype)
+        return self.run("batched_gemm", operands, {"out": out}, {}, ["w"] * transpose_w)["out"]
+
+    def compute(self, call: Call, operands: Arrays, block: Block) -> Arrays:
+        ((name, result),), view, w_view = call.results, _View(-2), _View(0, bool(call.transposed))
+        if name == "grad_w":
+            return {
+                name: _multiply((operands["x"], view.mT), (operands["grad_out"], view), w_view, result.dtype)
+            }
+        return {
+            name: _multiply(
+                (operands["x"], view), (operands["w"], w_view), view, result.dtype, operands.get("bias")
+            )
+        }
+
+    def backward(self, call: TokenCall, operands: Arrays, grads: Arrays) -> Arrays:
+        x, transpose_w = operands["x"], bool(call.transposed)
+        w = operands["w"] if "w" in operands else grads["grad_w"]
+        y = operands["grad_out"] if "grad_out" in operands else grads["out"].astype(x.dtype)
+        found = {"grad_x": self.product({"x": y, "w": w}, not transpose_w, x.dtype)}
+        if "grad_out" in operands:
+            return found | {"grad_grad_out": self.product({"x": x, "w": w}, transpose_w, y.dtype)}
+        if "bias" in operands:
+            found["grad_bias"] = (
+                grads["out"].sum(tuple(range(self.axes)), dtype=jnp.float32).astype(operands["bias"].dtype)
+            )
+        return found | self.run(
+            "batched_gemm_wgrad", {"x": x, "grad_out": y}, {"grad_w": like(w)}, {}, call.transposed
+        )
+
+    def derivative(self, call: TokenCall, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        def backward(operands: Arrays, _: Arrays, grads: Arrays) -> Arrays:
+            return self.backward(call, operands, grads)
+
+        return self.in_reverse_mode(call, primals, tangents, backward)
 
 
 def _buffers(name: str, quantized: Quantized) -> Arrays:
@@ -236,6 +280,8 @@ def batched_gemm(
             raise ValueError(f"batched_gemm: w must be MXFP8 with a recipe, got {w.format!r}")
         rows = x.dequantize(jnp.bfloat16) if isinstance(x, Quantized) else x
         return _in_equal_groups(rows.reshape(folded), w, view, **biases, out_dtype=dtype).reshape(shape)
+    if batch_dim == -2 and recipe is None and isinstance(x, Array) and isinstance(w, Array):
+        return _TokensFirst(x.ndim - 2).product({"x": x, "w": w} | biases, bool(transpose_w), dtype)
     x = x if isinstance(x, Quantized) else x.reshape(folded)
     if recipe is None:
         if not isinstance(x, Quantized) and not isinstance(w, Quantized):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from turnout._rules.options import check_plan_rows, check_plan_tokens
+from turnout.jax._joined_rows import JOINED_ROWS
 from turnout.jax._library import (
     Arrays,
     Scalar,
@@ -18,7 +19,10 @@ from turnout.jax._library import (
     spec,
     split_scalar,
 )
-from turnout.jax._routing import flat, like_tokens
+from turnout.jax._primitive import BATCHING_RULES
+from turnout.jax._routing import flat
+
+BATCHING_RULES.update(JOINED_ROWS)
 
 
 class Plan(NamedTuple):
@@ -101,4 +105,6 @@ def combine(rows: Array, plan: Plan, weights: Array | None = None) -> Array:
         wanted = gradient_specs(operands, "rows", "weights")
         return run("combine_backward", saved | {"grad_out": grads["out"]}, wanted, {})
 
-    return like_tokens(differentiable(operands, forward, backward)["out"], plan.position)
+    return differentiable(operands, forward, backward)["out"].reshape(
+        *plan.position.shape[:-1], rows.shape[1]
+    )

@@ -11,8 +11,9 @@ from jax import Array
 from turnout._rules.options import Mode, check_parallel_options, sender_capacity, shard_capacity
 from turnout.jax._library import align, known
 from turnout.jax._operands import Weight, as_key, as_weight
+from turnout.jax._routing import flat
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
-from turnout.jax.experts import experts, token_rows
+from turnout.jax.experts import experts, token_arrays
 
 
 class _Tokens(NamedTuple):
@@ -66,7 +67,7 @@ def _padded(routes: Plan, counts: Array, split: int) -> Plan:
     begins = ends - counts
     rows = begins[:, None] + jnp.arange(split, dtype=jnp.int32)
     order = jnp.where(rows < ends[:, None], routes.order[rows], -1)
-    receiver = jnp.searchsorted(ends, routes.position, side="right", method="compare_all")
+    receiver = (routes.position[..., None] >= ends).sum(-1, dtype=jnp.int32)
     place = routes.position - begins[receiver]
     position = jnp.where((routes.position >= 0) & (place < split), receiver * split + place, -1)
     return Plan(order.ravel(), position, routes.group_sizes)
@@ -131,7 +132,7 @@ def expert_parallel(
     check_parallel_options(operation, mode, capacity_factor)
     if "expert_offset" in experts_options:
         raise ValueError("expert_parallel: expert_offset must be left out, since the shard sets it")
-    own = _Tokens(**token_rows(operation, x, ids, weights))
+    own = _Tokens(*map(flat, token_arrays(operation, x, ids, weights).values()))
     if not jnp.issubdtype(own.weights.dtype, jnp.floating):
         raise TypeError(f"expert_parallel: weights must have a float type, got {own.weights.dtype}")
     shards, local_experts = _axis_size(group, mode), as_weight(operation, "w_down", w_down).shape[0]

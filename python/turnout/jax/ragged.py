@@ -20,12 +20,17 @@ from turnout.jax._library import (
 
 
 def _gather(
-    operation: str, operands: Arrays, rows: int, options: Mapping[str, Any], **forward_options: Any
+    operation: str,
+    operands: Arrays,
+    rows: int,
+    options: Mapping[str, Any],
+    sparse_core: bool = False,
+    **forward_options: Any,
 ) -> Array:
     out = spec((rows, *operands["x"].shape[1:]), operands["x"].dtype)
 
     def forward(operands: Arrays) -> Arrays:
-        return run(operation, operands, {"out": out}, {**options, **forward_options})
+        return run(operation, operands, {"out": out}, {**options, **forward_options}, sparse_core=sparse_core)
 
     def backward(operands: Arrays, _: Arrays, grads: Arrays) -> Arrays:
         saved = {name: a for name, a in operands.items() if name != "x" or "weights" in operands}
@@ -48,19 +53,28 @@ def ragged_gather(
     *,
     weights: Array | None = None,
     zero_fill: bool = True,
+    sparse_core: bool = False,
 ) -> Array:
     """`out[i] = weights[i] * x[indices[i]]` for `start <= i < end`, from [rows, d] and [n], as [n, d].
 
     `start` (by default 0) and `end` (n) are ints or traced scalars, and the work follows that range. The
     other rows are zero, or without `zero_fill` hold anything. Indices may repeat. Without `weights` the copy
     is exact, for real types of whole bytes.
+
+    On a TPU the work follows the range only with `sparse_core`, which runs the copy on the SparseCore, and
+    without `weights` and `zero_fill`. That kernel has never run on a TPU. Other platforms ignore the option.
     """
     operands = _operands("ragged_gather", x, indices, weights=weights)
     first, first_operand = split_scalar("start", start)
     last, last_operand = split_scalar("end", indices.size if end is None else end)
     operands |= first_operand | last_operand
     return _gather(
-        "ragged_gather", operands, indices.size, first | last | {"has_end": 1}, skip_zero_fill=not zero_fill
+        "ragged_gather",
+        operands,
+        indices.size,
+        first | last | {"has_end": 1},
+        bool(sparse_core),
+        skip_zero_fill=not zero_fill,
     )
 
 

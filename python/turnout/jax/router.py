@@ -7,7 +7,7 @@ from jax import Array
 
 from turnout._rules.options import Score
 from turnout.jax._library import as_arrays, known, spec
-from turnout.jax._routing import as_rows, by_token, choose, like_tokens
+from turnout.jax._routing import as_logits, by_token, choose
 
 
 class Routing(NamedTuple):
@@ -40,17 +40,15 @@ def route(
     `bias` is [E], `mask` bool [...] and `ids` [..., k]. The other options are static. docs/router.md
     describes them all. Ties go to the lowest index, and NaN ranks last.
     """
-    rows, k = as_rows("route", logits), known("route", "k", k)
+    logits, k = as_logits("route", logits), known("route", "k", k)
     operands = as_arrays(
         "route",
-        logits=rows,
+        logits=logits,
         bias=bias,
         mask=by_token("route", "mask", mask, logits),
         given_ids=by_token("route", "ids", ids, logits, k),
     )
     groups = {"num_groups": num_groups, "group_topk": group_topk, "group_score_top": group_score_top}
-    counts = {"counts": spec(rows.shape[1:], jnp.int32)}
+    counts = {"counts": spec(logits.shape[-1:], jnp.int32)}
     chosen = choose(operands, k, counts, score=score, normalize=normalize, scale=scale, **groups)
-    return Routing(
-        like_tokens(chosen["ids"], logits), like_tokens(chosen["weights"], logits), chosen["counts"]
-    )
+    return Routing(chosen["ids"], chosen["weights"], chosen["counts"])

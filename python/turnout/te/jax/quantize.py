@@ -80,11 +80,11 @@ class QuantizerFactory:
         """One set, or a tuple of several, from either `scaling_mode` or `fp8_recipe`.
 
         The two types, if given, must be the recipe's own. `key` is the PRNG key by which NVFP4 rounds
-        gradients; several sets each get a split of it.
+        gradients; several sets each get a split of it. `is_2x2x` has no effect: each product quantizes an
+        operand along the axis that it needs.
         """
         if kwargs:
             raise NotImplementedError(f"create_set: turnout does not support {', '.join(kwargs)}")
-        require("create_set", "is_2x2x", is_2x2x, None, True)
         require("create_set", "checkpoint_name", checkpoint_name, None)
         recipe = _choose_recipe(scaling_mode, fp8_recipe)
         given = {"fwd_dtype": fwd_dtype, "bwd_dtype": bwd_dtype}

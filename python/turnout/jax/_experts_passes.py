@@ -1,0 +1,111 @@
+"""The passes of the expert MLP, as calls of the C API, and what the forward pass keeps for the backward."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from turnout.jax._library import gradient_specs, run, spec
+from turnout.jax._operands import check_seeded
+from turnout.jax._partitioning import Block
+from turnout.jax._primitive import Arrays, Call, Spec
+from turnout.jax._tokens import TokenCall, Tokens
+
+_KEPT = ("preactivation", "preactivation_block")
+_DOWN = ("grad_w_down", "grad_b_down")
+_UP = ("grad_w_up", "grad_w_gate", "grad_b_up")
+
+
+def _mark(block: Block) -> int:
+    """Pre-activations are sorted by expert within a block, so each token's are marked with its shape."""
+    return hash(block.shape) % 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passes(Tokens):
+    """The rules of `experts`, and with no token axes those of `sorted_experts`."""
+
+    preactivation_width: int
+    checkpoint_names: tuple[str, ...]
+
+    def compute(self, call: Call, operands: Arrays, block: Block) -> Arrays:
+        wanted = dict(call.results)
+        if "grad_out" in operands:
+            return self._backward(call, operands, block)
+        marks = wanted.pop("preactivation_block", None)
+        if "preactivation" in wanted:
+            wanted["preactivation"] = self._preactivation(operands)
+        found = run(call.operation, operands, wanted, dict(call.options), call.transposed)
+        return found | (
+            {"preactivation_block": jnp.full(marks.shape, _mark(block), marks.dtype)} if marks else {}
+        )
+
+    def _preactivation(self, layer: Arrays) -> Spec:
+        rows = layer["ids"].size if "ids" in layer else len(layer["x"])
+        return spec((rows, self.preactivation_width), layer["x"].dtype)
+
+    def _backward(self, call: Call, operands: Arrays, block: Block) -> Arrays:
+        """In the order of the lowest peak: each step's scratch is gone before the next has results."""
+        wanted, options = dict(call.results), dict(call.options)
+        layer = {name: array for name, array in operands.items() if name not in (*_KEPT, "grad_out")}
+        operation, sorted_rows = call.operation.removesuffix("_backward"), self._preactivation(layer)
+
+        def step(suffix: str, inputs: Arrays, names: list[str], **more: Spec) -> Arrays:
+            results = more | {name: wanted[name] for name in names if name in wanted}
+            return (
+                run(operation + suffix, layer | inputs, results, options, call.transposed) if results else {}
+            )
+
+        def recompute() -> Array:
+            out = spec(layer["x"].shape, layer["x"].dtype)
+            return step("", {}, [], out=out, preactivation=sorted_rows)["preactivation"]
+
+        kept = preactivation = operands["preactivation"].reshape(sorted_rows.shape)
+        if block.is_automatic:  # XLA removes the test wherever it sees both passes.
+            preactivation = jax.lax.cond(
+                operands["preactivation_block"][0] == _mark(block), lambda: kept, recompute
+            )
+        down, inputs = list(_DOWN), ["grad_x"]
+        (inputs if options.get("weight_inputs") else down).append("grad_weights")
+        more = {"grad_preactivation": sorted_rows} if wanted.keys() - down else {}
+        found = step(
+            "_down_backward", {"preactivation": preactivation, "grad_out": operands["grad_out"]}, down, **more
+        )
+        if not more:
+            return found
+        between = {"grad_preactivation": found["grad_preactivation"]}
+        first: Arrays
+        between, first = jax.lax.optimization_barrier((between, step("_up_backward", between, inputs)))
+        return found | first | step("_up_backward", between, list(_UP))
+
+    def joined(self, call: TokenCall, operands: Arrays) -> Arrays | None:
+        """Not under a gradient, which is each element's own, and not where scales would span elements."""
+        recipe = dict(call.options).get("recipe")
+        is_inference = tuple(dict(call.results)) == ("out",)
+        is_local = recipe is None or recipe.startswith(("mxfp8", "fp8_block"))
+        return call.bind(operands) if is_inference and is_local else None
+
+    def derivative(self, call: TokenCall, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if tuple(dict(call.results)) != ("out",):
+            return super().derivative(call, primals, tangents)
+        options, x = dict(call.options), primals["x"]
+        k = primals["ids"].shape[-1] if "ids" in primals else 1
+        kept = {"preactivation": spec((*x.shape[:-1], k * self.preactivation_width), x.dtype)}
+        if self.axes:
+            kept["preactivation_block"] = spec(x.shape[:-1], jnp.int32)
+
+        def train(layer: Arrays) -> Arrays:
+            found = replace(call, results=(*call.results, *kept.items())).bind(layer)
+            for name in self.checkpoint_names:
+                found |= {field: checkpoint_name(found[field], name) for field in kept}
+            return found
+
+        def backward(layer: Arrays, results: Arrays, grads: Arrays) -> Arrays:
+            check_seeded(call.operation, options.get("recipe"), layer)
+            operands = layer | {name: results[name] for name in kept} | {"grad_out": grads["out"]}
+            wanted = gradient_specs(layer, *tangents)
+            return self.run(f"{call.operation}_backward", operands, wanted, options, call.transposed)
+
+        return self.in_reverse_mode(call, primals, tangents, backward, train)
