@@ -1,13 +1,14 @@
 """The SparseCore gather: lowered for TPUs that are not here, and run in Pallas's interpreter."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 import turnout.jax as tj
@@ -22,7 +23,9 @@ CHIPS = {"v5p": "TPU v5", "v6e": "TPU v6 lite"}
 def on_chip(name, devices=1):
     fields = {"device_kind": CHIPS[name], "num_cores": 1, "platform": "tpu"}
     device = AbstractDevice(**{key: fields[key] for key in AbstractDevice.__annotations__})
-    return jax.sharding.use_abstract_mesh(AbstractMesh((devices,), ("experts",), abstract_device=device))
+    return jax.sharding.use_abstract_mesh(
+        AbstractMesh((devices,), ("experts",), (AxisType.Auto,), abstract_device=device)
+    )
 
 
 def lowered(function, *arguments):
@@ -76,6 +79,9 @@ def test_every_subcore_copies_its_share(per_word, monkeypatch):
     """The interpreter plays only subcore 0 and cannot reinterpret a reference, so it is told both."""
     monkeypatch.setattr("turnout.jax._sparse_core._TILE_COLUMNS", 8)
     monkeypatch.setattr("turnout.jax._sparse_core._MOST_COLUMNS", 8)
+    with on_chip("v6e"):
+        chip = pltpu.get_tpu_info()
+    monkeypatch.setitem(inspect.getmodule(type(chip)).registry, "cpu", lambda: chip)
     kernel, count = Gather(cores=2, subcores=16, lanes=8, rows_per_word=per_word, width=16), 8 * 35
     x = np.random.default_rng(0).integers(1, 2 ** (32 // per_word), (30, kernel.width))
     indices, want = integers(0, 30, count), as_words(x[integers(0, 30, count)], per_word)
@@ -93,8 +99,7 @@ def test_every_subcore_copies_its_share(per_word, monkeypatch):
         return launch(jnp.full(8, worker), kernel.bounds(start, end), indices, as_words(x, per_word))
 
     for start, end, blocks in ((13, 13, range(0)), (13, 42, range(1, 6)), (0, count, range(35))):
-        with on_chip("v6e"):
-            shares = np.stack([share(worker, start, end) for worker in range(32)])
+        shares = np.stack([share(worker, start, end) for worker in range(32)])
         in_range = np.isin(np.arange(len(want)) * per_word // 8, blocks)
         np.testing.assert_array_equal(shares.any(2).sum(0), in_range)  # Each row once, and no others.
         np.testing.assert_array_equal(shares.sum(0), want * in_range[:, None])
