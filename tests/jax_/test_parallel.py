@@ -79,6 +79,9 @@ def test_shards_equal_one_device(mode, factor):
         assert_close(layer(ids, ARRAYS), (on_one_device(kept, ARRAYS), dropped), roundings=2)
 
 
+@pytest.mark.skipif(
+    jax.__version__ == "0.11.2", reason="it crashes on any shard_map's gradient of empty arrays"
+)
 def test_no_tokens():
     x, weights, *parameters = ARRAYS
     ids, arrays = np.zeros((0, K), np.int32), (x[:0], weights[:0], *parameters)
@@ -117,6 +120,7 @@ def test_one_shard_on_the_gpu(gpu, mode):
         ({"group": None}, "mode 'ring' needs the name of an axis"),
         ({}, "enclosing shard_map as group, got 'experts'"),
         ({"expert_offset": 2}, "expert_offset must be left out"),
+        ({"total_experts": 2}, "total_experts must be left out"),
     ],
 )
 def test_refusals(options, message):

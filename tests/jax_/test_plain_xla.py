@@ -157,7 +157,8 @@ def test_plan_dispatch_and_combine():
         ({}, jnp.bfloat16),
         ({"activation": "swiglu_oai", "alpha": 1.5, "limit": 1, "interleaved": True}, np.float32),
         ({"activation": "geglu", "weight_inputs": True}, np.float32),
-        *(({"activation": name}, np.float32) for name in ("gelu", "silu", "relu", "relu2")),
+        ({"activation": "geglu_tanh", "expert_map": np.int32([3, -1, 0, -1, 2, 1])}, np.float32),
+        *(({"activation": name}, np.float32) for name in ("gelu", "gelu_tanh", "silu", "relu", "relu2")),
     ],
 )
 def test_experts(options, dtype):
@@ -173,7 +174,7 @@ def test_experts(options, dtype):
             w_down,
             b_up=b_up,
             b_down=b_down,
-            expert_offset=2,
+            expert_offset=0 if "expert_map" in options else 2,
             transpose_w=True,
             **options,
         )
@@ -182,6 +183,28 @@ def test_experts(options, dtype):
     assert_same_as_the_library(
         layer, *(normal(*shape, dtype=dtype, std=0.7) for shape in shapes), roundings=4
     )
+
+
+@pytest.mark.parametrize("weight_inputs", [False, True])
+def test_sorted_experts(weight_inputs):
+    def layer(rows, weights, w_up, w_down, b_up, b_down):
+        return tj.sorted_experts(
+            rows,
+            SIZES,
+            w_up,
+            w_down,
+            row_weights=weights,
+            b_up=b_up,
+            b_down=b_down,
+            weight_inputs=weight_inputs,
+            expert_offset=jnp.int32(2 * weight_inputs),
+        )
+
+    rows, weights, *rest = (
+        normal(*shape, std=0.7) for shape in ((21, 8), (21,), (3, 8, 16), (3, 8, 8), (3, 16), (3, 8))
+    )
+    rows[19:] = weights[19:] = np.nan
+    assert_same_as_the_library(layer, rows, weights, *rest, roundings=4)
 
 
 @pytest.mark.parametrize(("mode", "factor"), [("ring", None), ("ring", 0.9), ("all_to_all", 0.9)])

@@ -3,7 +3,7 @@
 from turnout.jax.batched import batched_gemm
 from turnout.jax.checkpoints import load_experts, load_quantized, save_quantized
 from turnout.jax.dispatch import Plan, combine, dispatch, plan
-from turnout.jax.experts import experts
+from turnout.jax.experts import experts, sorted_experts
 from turnout.jax.gemm import grouped_gemm, ragged_dot
 from turnout.jax.losses import balance_loss, update_bias, z_loss
 from turnout.jax.parallel import expert_parallel
@@ -35,6 +35,7 @@ __all__ = [
     "ragged_gather_reduce",
     "route",
     "save_quantized",
+    "sorted_experts",
     "split_quantize",
     "update_bias",
     "z_loss",

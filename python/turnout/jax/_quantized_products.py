@@ -38,14 +38,18 @@ class QuantizedProduct:
         )
 
     def backward(self, operands: Arrays, results: Arrays, grads: Arrays) -> Arrays:
-        recipe, grad, groups = self.options["recipe"], grads["out"], self._groups(operands)
+        recipe, grad, groups = self.options.get("recipe"), grads["out"], self._groups(operands)
         check_seeded("grouped_gemm", recipe, operands)
         found = {}
         if "x" in operands:
             found["grad_x"] = self._dgrad(operands, grad.astype(operands["x"].dtype))
         if "w" in operands:
             w, seed = operands["w"], _starting_with(operands, "seed_")
-            by_recipe = Groups(groups.operands | seed, groups.options | {"recipe": recipe}, self.transpose_w)
+            by_recipe = Groups(
+                groups.operands | seed,
+                groups.options | _starting_with(self.options, "recipe"),
+                self.transpose_w,
+            )
             rows = plain_rows(operands, self.options, w.dtype)
             found["grad_w"] = by_recipe.wgrad(rows, grad.astype(w.dtype), w)
         if "bias" in operands:
@@ -53,7 +57,7 @@ class QuantizedProduct:
         return found
 
     def __call__(self, operands: Arrays) -> Array:
-        if self.options["recipe"] is not None or "w" not in operands:
+        if "recipe" in self.options or "w" not in operands:
             return differentiable(operands, self.forward, self.backward)["out"]
         # Only x is quantized, so the derivatives, of any order, are those of a plain product.
         return self.forward(operands)["out"]

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from turnout._rules import batched as rules
 from turnout._rules.batched import Coding, Placement, Recipe
 from turnout.jax._library import Arrays, as_array, as_arrays, differentiable, like, run, spec
+from turnout.jax._operands import precision_options
 from turnout.jax._partitioning import Block
 from turnout.jax._primitive import Call
 from turnout.jax._tokens import TokenCall, Tokens
@@ -60,11 +61,11 @@ def _as_stored(name: str, factor: _Factor, axis: int, native: bool) -> tuple[Arr
 
 
 def _multiply(
-    left: _Factor, right: _Factor, view: _View, dtype: DTypeLike, bias: Array | None = None
+    left: _Factor, right: _Factor, view: _View, dtype: DTypeLike, bias: Array | None = None, **tf32: bool
 ) -> Array:
     """left @ right + bias, stored as `view` says."""
     if view.transposed:
-        return _multiply((right[0], right[1].mT), (left[0], left[1].mT), view.mT, dtype)
+        return _multiply((right[0], right[1].mT), (left[0], left[1].mT), view.mT, dtype, None, **tf32)
     native = _is_native(left, right)
     b, b_placement, b_coding = _as_stored("b", left, -1, native)
     a, a_placement, a_coding = _as_stored("a", right, -2, native)
@@ -73,7 +74,7 @@ def _multiply(
     cols = a_coding.shape_of(a_placement.rows, a_placement.cols)[1]
     shape = (batches, rows, cols) if view.batch_dim == 0 else (rows, batches, cols)
     options = rules.product_fields(b_placement, b_coding, a_placement, a_coding, view.placement(shape))
-    options |= {"native_mxfp8": native}
+    options |= {"native_mxfp8": native} | tf32
     if bias is not None:
         a, options = a | {"c": bias}, options | {"ldc": 0, "stride_c": cols, "beta": 1.0}
     return run("strided_batched_gemm", a | b, {"d": spec(shape, dtype)}, options)["d"]
@@ -86,13 +87,15 @@ def _bias_grad(operands: Arrays, grad_out: Array, view: _View) -> Arrays:
     return {"grad_bias": total.astype(operands["bias"].dtype)}
 
 
-def _product(arrays: Arrays, x_view: _View, w_view: _View, view: _View, dtype: DTypeLike) -> Array:
+def _product(
+    arrays: Arrays, x_view: _View, w_view: _View, view: _View, dtype: DTypeLike, **tf32: bool
+) -> Array:
     """Of unquantized "x" and "w". Its gradients are products of the same kind, and so have their own."""
 
     def forward(operands: Arrays) -> Arrays:
         return {
             "out": _multiply(
-                (operands["x"], x_view), (operands["w"], w_view), view, dtype, operands.get("bias")
+                (operands["x"], x_view), (operands["w"], w_view), view, dtype, operands.get("bias"), **tf32
             )
         }
 
@@ -100,12 +103,12 @@ def _product(arrays: Arrays, x_view: _View, w_view: _View, view: _View, dtype: D
         x, w = operands["x"], operands["w"]
         grad_out = grads["out"].astype(x.dtype)
         return _bias_grad(operands, grads["out"], view) | {
-            "grad_x": _product({"x": grad_out, "w": w}, view, w_view.mT, x_view, x.dtype),
-            "grad_w": _product({"x": x, "w": grad_out}, x_view.mT, view, w_view, w.dtype),
+            "grad_x": _product({"x": grad_out, "w": w}, view, w_view.mT, x_view, x.dtype, **tf32),
+            "grad_w": _product({"x": x, "w": grad_out}, x_view.mT, view, w_view, w.dtype, **tf32),
         }
 
     def forward_for_training(operands: Arrays) -> Arrays:
-        return {"out": _product(operands, x_view, w_view, view, dtype)}
+        return {"out": _product(operands, x_view, w_view, view, dtype, **tf32)}
 
     return differentiable(arrays, forward, backward, forward_for_training)["out"]
 
@@ -113,36 +116,30 @@ def _product(arrays: Arrays, x_view: _View, w_view: _View, view: _View, dtype: D
 class _TokensFirst(Tokens):
     """Unquantized products of x [..., G, in]. The gradients of each are products of the two kinds here."""
 
-    def product(self, operands: Arrays, transpose_w: bool, dtype: DTypeLike) -> Array:
+    def product(self, operands: Arrays, transpose_w: bool, dtype: DTypeLike, **tf32: bool) -> Array:
         out = spec((*operands["x"].shape[:-1], operands["w"].shape[1 if transpose_w else 2]), dtype)
-        return self.run("batched_gemm", operands, {"out": out}, {}, ["w"] * transpose_w)["out"]
+        return self.run("batched_gemm", operands, {"out": out}, tf32, ["w"] * transpose_w)["out"]
 
     def compute(self, call: Call, operands: Arrays, block: Block) -> Arrays:
         ((name, result),), view, w_view = call.results, _View(-2), _View(0, bool(call.transposed))
         if name == "grad_w":
-            return {
-                name: _multiply((operands["x"], view.mT), (operands["grad_out"], view), w_view, result.dtype)
-            }
-        return {
-            name: _multiply(
-                (operands["x"], view), (operands["w"], w_view), view, result.dtype, operands.get("bias")
-            )
-        }
+            left, right, out = (operands["x"], view.mT), (operands["grad_out"], view), w_view
+        else:
+            left, right, out = (operands["x"], view), (operands["w"], w_view), view
+        return {name: _multiply(left, right, out, result.dtype, operands.get("bias"), **dict(call.options))}
 
     def backward(self, call: TokenCall, operands: Arrays, grads: Arrays) -> Arrays:
-        x, transpose_w = operands["x"], bool(call.transposed)
+        x, transpose_w, tf32 = operands["x"], bool(call.transposed), dict(call.options)
         w = operands["w"] if "w" in operands else grads["grad_w"]
         y = operands["grad_out"] if "grad_out" in operands else grads["out"].astype(x.dtype)
-        found = {"grad_x": self.product({"x": y, "w": w}, not transpose_w, x.dtype)}
+        found = {"grad_x": self.product({"x": y, "w": w}, not transpose_w, x.dtype, **tf32)}
         if "grad_out" in operands:
-            return found | {"grad_grad_out": self.product({"x": x, "w": w}, transpose_w, y.dtype)}
+            return found | {"grad_grad_out": self.product({"x": x, "w": w}, transpose_w, y.dtype, **tf32)}
         if "bias" in operands:
-            found["grad_bias"] = (
-                grads["out"].sum(tuple(range(self.axes)), dtype=jnp.float32).astype(operands["bias"].dtype)
-            )
-        return found | self.run(
-            "batched_gemm_wgrad", {"x": x, "grad_out": y}, {"grad_w": like(w)}, {}, call.transposed
-        )
+            total = grads["out"].sum(tuple(range(self.axes)), dtype=jnp.float32)
+            found["grad_bias"] = total.astype(operands["bias"].dtype)
+        factors = {"x": x, "grad_out": y}
+        return found | self.run("batched_gemm_wgrad", factors, {"grad_w": like(w)}, tf32, call.transposed)
 
     def derivative(self, call: TokenCall, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         def backward(operands: Arrays, _: Arrays, grads: Arrays) -> Arrays:
@@ -237,6 +234,7 @@ def batched_gemm(
     out_dtype: DTypeLike | None = None,
     recipe: Recipe | None = None,
     transpose_w: bool = False,
+    precision: jax.lax.PrecisionLike = None,
 ) -> Array:
     """Each batch times its own weight, `out[..., g, :] = x[..., g, :] @ w[g] + bias[g]`, with no copy.
 
@@ -252,6 +250,7 @@ def batched_gemm(
         out_dtype: by default that of the product's operands.
         recipe: "mxfp8" quantizes the operands of all three passes, and keeps only MXFP8 for backward.
         transpose_w: `w` is [G, out, in]. Nothing is copied.
+        precision: whether float32 products may use TF32, as for `grouped_gemm`.
     """
     operation = "batched_gemm"
     rules.check_options(operation, batch_dim, recipe)
@@ -280,12 +279,17 @@ def batched_gemm(
             raise ValueError(f"batched_gemm: w must be MXFP8 with a recipe, got {w.format!r}")
         rows = x.dequantize(jnp.bfloat16) if isinstance(x, Quantized) else x
         return _in_equal_groups(rows.reshape(folded), w, view, **biases, out_dtype=dtype).reshape(shape)
-    if batch_dim == -2 and recipe is None and isinstance(x, Array) and isinstance(w, Array):
-        return _TokensFirst(x.ndim - 2).product({"x": x, "w": w} | biases, bool(transpose_w), dtype)
+    if recipe is None and isinstance(x, Array) and isinstance(w, Array):
+        tf32 = precision_options(operation, precision, x.dtype)
+        if batch_dim == -2:
+            return _TokensFirst(x.ndim - 2).product(
+                {"x": x, "w": w} | biases, bool(transpose_w), dtype, **tf32
+            )
+        return _product({"x": x.reshape(folded), "w": w} | biases, view, w_view, view, dtype, **tf32).reshape(
+            shape
+        )
     x = x if isinstance(x, Quantized) else x.reshape(folded)
     if recipe is None:
-        if not isinstance(x, Quantized) and not isinstance(w, Quantized):
-            return _product({"x": x, "w": w} | biases, view, w_view, view, dtype).reshape(shape)
         x = _forward_copy(x, -1) if isinstance(x, Quantized) else x
         w = _forward_copy(w, -2) if isinstance(w, Quantized) else w
     return _quantized_product({"x": x, "w": w}, {"x": view, "w": w_view}, biases, dtype, recipe).reshape(

@@ -109,3 +109,45 @@ def experts(
     layer = token_arrays("experts", x, ids, weights) | as_arrays("experts", b_up=b_up, b_down=b_down)
     matrices = _up_weights("experts", w_up) | {"w_down": w_down}
     return _layer("experts", layer, matrices, transpose_w, key, precision, checkpoint_name, options)
+
+
+@shows_options
+def sorted_experts(
+    rows: Array,
+    group_sizes: Array,
+    w_up: Weight | tuple[Weight, Weight],
+    w_down: Weight,
+    *,
+    row_weights: Array | None = None,
+    b_up: Array | None = None,
+    b_down: Array | None = None,
+    transpose_w: bool = False,
+    key: Array | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    checkpoint_name: str | tuple[str, ...] = PREACTIVATION,
+    **options: Unpack[ExpertOptions],
+) -> Array:
+    """Send rows that are sorted by expert already through their experts' MLPs.
+
+    This is `experts` for a host that has a dispatcher of its own, and it takes the same weights and options.
+
+    Args:
+        rows: [R, d]; bfloat16, float16 or float32. The first expert's rows come first.
+        group_sizes: [E], int32 or int64. Sizes may be 0 and need no padding.
+        row_weights: [R], any float type. Each scales its row's result, or with `weight_inputs` the row.
+
+    Returns:
+        [R, d]. Rows past the groups are zero, are not read, and get a zero gradient.
+    """
+    operation = "sorted_experts"
+    layer = {
+        "x": as_array(operation, "rows", rows),
+        "group_sizes": as_array(operation, "group_sizes", group_sizes),
+    }
+    if rows.ndim != 2:
+        raise ValueError(f"{operation}: rows must have shape [R, d], got {list(rows.shape)}")
+    if row_weights is not None:
+        layer["weights"] = as_array(operation, "row_weights", row_weights)
+    layer |= as_arrays(operation, b_up=b_up, b_down=b_down)
+    matrices = _up_weights(operation, w_up) | {"w_down": w_down}
+    return _layer(operation, layer, matrices, transpose_w, key, precision, checkpoint_name, options)

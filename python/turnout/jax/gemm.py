@@ -7,9 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._rules.options import check_float_name
+from turnout._rules.options import check_float_name, recipe_fields
 from turnout.jax._library import Scalar, as_array, as_arrays, spec, split_scalar
-from turnout.jax._operands import as_weight, output_width, quantized_fields, seed_operands, weight_fields
+from turnout.jax._operands import (
+    as_weight,
+    output_width,
+    precision_options,
+    quantized_fields,
+    seed_operands,
+    weight_fields,
+)
 from turnout.jax._products import Groups
 from turnout.jax._quantized_products import QuantizedProduct
 from turnout.jax.quantized import GroupedQuantized, Quantized
@@ -26,6 +33,7 @@ def grouped_gemm(
     transpose_w: bool = False,
     recipe: str | None = None,
     key: Array | None = None,
+    precision: jax.lax.PrecisionLike = None,
 ) -> Array:
     """Each group of consecutive rows times its own weight: `out[r] = x[r] @ w[g] + bias[g]`, as [rows, out].
 
@@ -42,6 +50,8 @@ def grouped_gemm(
         transpose_w: `w` is [G, out, in]. Nothing is copied.
         recipe: "mxfp8", "nvfp4", "fp8" or "fp8_block" quantizes the operands of all three passes.
         key: the PRNG key by which "nvfp4" rounds gradients. Its backward pass needs one, new at each step.
+        precision: float32 products use TF32 on a GPU if this, or else `jax.default_matmul_precision`, asks
+            for less than full precision. With neither set they are true float32.
     """
     operation = "grouped_gemm"
     w, transpose_w = as_weight(operation, "w", w), bool(transpose_w)
@@ -54,12 +64,13 @@ def grouped_gemm(
     if out_dtype is None:
         out_dtype = w.dtype if isinstance(x, GroupedQuantized) and isinstance(w, Array) else x.dtype
     if recipe is None and isinstance(x, Array) and isinstance(w, Array):
+        options |= precision_options(operation, precision, x.dtype)
         return Groups(groups, options, transpose_w).fprop(x, w, operands.get("bias"), out_dtype)
 
     x_operands, x_options = ({"x": x}, {}) if isinstance(x, Array) else quantized_fields(operation, "x", x)
     w_operands, w_options = weight_fields(operation, "w", w, transpose_w)
     operands |= x_operands | w_operands | groups
-    options |= x_options | w_options | {"recipe": recipe}
+    options |= x_options | w_options | ({} if recipe is None else recipe_fields(operation, recipe))
     product = QuantizedProduct(
         options, transpose_w, spec((*x.shape[:1], output_width(w, transpose_w)), out_dtype)
     )
@@ -84,8 +95,8 @@ def ragged_dot(
 ) -> Array:
     """`jax.lax.ragged_dot`: `lhs` [M, K] by `rhs` [G, K, N] in groups of `group_sizes` rows, as [M, N].
 
-    Operands are promoted to one type, which is bfloat16, float16 or float32. Products are exact and
-    accumulators float32, so `precision` has no effect. With `group_offset` (a scalar, or of shape [1]),
+    Operands are promoted to one type, which is bfloat16, float16 or float32. Accumulators are
+    float32, and `precision` is that of `grouped_gemm`. With `group_offset` (a scalar, or of shape [1]),
     `group_sizes` covers all groups and `rhs` holds G of them, from that one on. Rows of no such group are
     zero. The order of a sum cannot be chosen.
     """
@@ -105,6 +116,11 @@ def ragged_dot(
         check_float_name(operation, "preferred_element_type", jnp.dtype(preferred_element_type).name)
     offset = 0 if group_offset is None else group_offset
     out = grouped_gemm(
-        lhs.astype(dtype), rhs.astype(dtype), sizes, group_offset=offset, out_dtype=preferred_element_type
+        lhs.astype(dtype),
+        rhs.astype(dtype),
+        sizes,
+        group_offset=offset,
+        out_dtype=preferred_element_type,
+        precision=precision,
     )
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)

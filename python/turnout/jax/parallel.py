@@ -1,6 +1,5 @@
 """Expert parallelism inside `jax.shard_map`: each shard has its own tokens and one run of the experts."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -130,8 +129,9 @@ def expert_parallel(
     operation = "expert_parallel"
     capacity_factor = known(operation, "capacity_factor", capacity_factor)
     check_parallel_options(operation, mode, capacity_factor)
-    if "expert_offset" in experts_options:
-        raise ValueError("expert_parallel: expert_offset must be left out, since the shard sets it")
+    for name in ("expert_offset", "expert_map", "total_experts"):
+        if name in experts_options:
+            raise ValueError(f"expert_parallel: {name} must be left out, since the shard sets it")
     own = _Tokens(*map(flat, token_arrays(operation, x, ids, weights).values()))
     if not jnp.issubdtype(own.weights.dtype, jnp.floating):
         raise TypeError(f"expert_parallel: weights must have a float type, got {own.weights.dtype}")
@@ -139,7 +139,14 @@ def expert_parallel(
     offset = jax.lax.axis_index(group) * local_experts
     if (key := experts_options.get("key")) is not None:
         experts_options["key"] = jax.random.fold_in(as_key(operation, key), jax.lax.axis_index(group))
-    run = functools.partial(experts, w_up=w_up, w_down=w_down, expert_offset=offset, **experts_options)
+
+    def run(x: Array, ids: Array, weights: Array) -> Array:
+        # With even routing a shard keeps as many slots as its own tokens have, whatever else the call holds.
+        total = max(local_experts * ids.size // max(own.ids.size, 1), local_experts) or None
+        return experts(
+            x, ids, weights, w_up, w_down, expert_offset=offset, total_experts=total, **experts_options
+        )
+
     shard = _Shard(group, shards, local_experts, offset, run)
     # XLA refuses to all-gather an empty array, and with no slots the modes do not differ.
     exchange = _ring if mode == "ring" and own.ids.size > 0 else _all_to_all

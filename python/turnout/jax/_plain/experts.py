@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from turnout.jax._plain import products, rows
-from turnout.jax._plain.fields import Fields, Results, only
+from turnout.jax._plain.fields import Fields, Results, only, scalar
 
 _CURVES: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -57,8 +57,11 @@ class _Layer:
             "group_sizes": (self.routes or fields)["group_sizes"],
             "allow_tf32": fields.get("allow_tf32"),
         }
+        if not self.routes:
+            self.groups["group_offset"] = scalar(fields, "expert_offset")
         count = fields["ids"].size if self.routes else len(fields["x"])
-        self.live = products.LocalGroups(self.groups, self.experts, count).live
+        local = products.LocalGroups(self.groups, self.experts, count)
+        self.live = jnp.roll(local.live, local.first_row)
         weights = (
             fields["weights"].reshape(-1, 1).astype(jnp.float32)
             if "weights" in fields

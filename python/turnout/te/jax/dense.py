@@ -7,9 +7,10 @@ import jax
 from jax import Array
 from jax.typing import DTypeLike
 
+from turnout._rules.options import recipe_fields
 from turnout.jax import gemm
 from turnout.jax._library import as_array, spec
-from turnout.jax._operands import check_seeded, seed_operands
+from turnout.jax._operands import check_seeded, precision_options, seed_operands
 from turnout.jax._products import Groups
 from turnout.te.jax.quantize import as_quantizer_set
 
@@ -44,7 +45,7 @@ def grouped_gemm(
     quantizer_set: Any = None,
     use_async_d2h_group_sizes: bool = False,
 ) -> Array:
-    """A differentiable grouped product. `precision` and `use_async_d2h_group_sizes` have no effect.
+    """A differentiable grouped product. `use_async_d2h_group_sizes` has no effect.
 
     | lhs    | rhs       | contracting_dims | result    | bias and group_offset |
     |--------|-----------|------------------|-----------|-----------------------|
@@ -71,6 +72,7 @@ def grouped_gemm(
             transpose_w=right == 2,
             recipe=quantizers.recipe,
             key=quantizers.key,
+            precision=precision,
         )
     for name, value in (("bias", bias), ("group_offset", group_offset)):
         if value is not None:
@@ -81,7 +83,12 @@ def grouped_gemm(
     dtype = x.dtype if preferred_element_type is None else preferred_element_type
     operands = {"group_sizes": sizes} | seed_operands(operation, quantizers.recipe, quantizers.key)
     check_seeded(operation, quantizers.recipe, operands)
-    groups = Groups(operands, {"recipe": quantizers.recipe}, False)
+    options = (
+        recipe_fields(operation, quantizers.recipe)
+        if quantizers.recipe
+        else precision_options(operation, precision, x.dtype)
+    )
+    groups = Groups(operands, options, False)
     return groups.wgrad(x, y, spec((sizes.size, x.shape[1], y.shape[1]), dtype))
 
 
