@@ -43,7 +43,7 @@ def sparse_matmul(
     out, overflowed = _experts(
         layer, layout, (inputs, ids, weights), w_up, wo_kernel, (w0_bias, w1_bias), wo_bias
     )
-    if not _private.is_first_supported_release():
+    if _private.has("an overflow flag"):
         layer.sow(_private.Intermediate, "moe_has_overflow", overflowed)
     return out, _balance_loss(layer, ids, gate_logits, pre_bias_logits, token_mask), _bias_update(layer, ids)
 
@@ -58,11 +58,8 @@ def _choose(
 ) -> tuple[Array, Array]:
     """The routing weights and the ids, by MaxText's own rules."""
     scale = getattr(layer, "per_expert_scale", None)
-    scales = (
-        {}
-        if scale is None or is_folded or _private.is_first_supported_release()
-        else {"per_expert_scale": scale[...]}
-    )
+    passes_scale = scale is not None and not is_folded and _private.has("expert scales as an argument")
+    scales = {"per_expert_scale": layer.per_expert_scale[...]} if passes_scale else {}
     folded = {"fold_expert_scale": True} if is_folded else {}
 
     def choose(logits: Array, unbiased: Array | None, given: Any, scales: Any, rngs: Any) -> Any:
@@ -82,8 +79,8 @@ def _choose(
 
 def _capacity_factor(layer: Any, slots: int) -> float | None:
     """MaxText rounds a shard's capacity down, and `expert_parallel` up."""
-    old = _private.is_first_supported_release()
-    factor = layer.config.ragged_buffer_factor if old else _private.ragged_buffer_factor(layer)
+    by_phase = _private.has("buffer factors by phase")
+    factor = _private.ragged_buffer_factor(layer) if by_phase else layer.config.ragged_buffer_factor
     if factor <= 0 or getattr(layer, "force_dropless", False):
         return None
     return (int(slots * factor) - 0.5) / slots
@@ -123,7 +120,19 @@ def _experts(
             )
         elif group:
             offset = jax.lax.axis_index(group) * len(w_down)
-            out = jax.lax.psum(experts(x, ids, weights, w_up, w_down, expert_offset=offset, **given), group)
+            out = jax.lax.psum(
+                experts(
+                    x,
+                    ids,
+                    weights,
+                    w_up,
+                    w_down,
+                    expert_offset=offset,
+                    total_experts=layer.num_experts,
+                    **given,
+                ),
+                group,
+            )
         else:
             out = experts(x, ids, weights, w_up, w_down, **given)
         if layout.scatters:
@@ -149,7 +158,7 @@ def _balance_loss(layer: Any, ids: Array, logits: Array, unbiased: Array | None,
     if layer.config.load_balance_loss_weight <= 0 or layer.is_hash_routing:
         return None
     masked = {} if mask is None else {"token_mask": mask}
-    if not _private.is_first_supported_release():
+    if _private.has("a balance loss without the bias"):
         logits = logits if unbiased is None else unbiased
     if setting(layer.config, "moe_use_megatron_seq_aux_loss") and _private.uses_megatron_seq_aux_loss(
         layer.config
@@ -167,6 +176,8 @@ def _bias_update(layer: Any, ids: Array) -> Array | None:
     counts: Array = jax.nn.one_hot(ids, layer.num_experts, dtype=jnp.int32).sum((0, 1, 2))
     if setting(config, "defer_small_all_reduces") and config.use_ring_of_experts:
         return counts[None, None]  # One shard's one chunk.
-    if config.gradient_accumulation_steps > 1 and not _private.is_first_supported_release():
+    if config.gradient_accumulation_steps > 1 and _private.has("counts under gradient accumulation"):
+        return counts
+    if config.using_pipeline_parallelism and _private.has("counts under pipelining"):
         return counts
     return update_bias(jnp.zeros(counts.shape, jnp.float32), counts, config.routed_bias_update_rate)

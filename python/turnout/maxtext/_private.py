@@ -21,6 +21,14 @@ NAMES = {
 }
 TRAINER = "maxtext.trainers.pre_train.train"
 CHECKPOINT_NAMES = ("mlpwi_0", "moe_mlpwi_0")
+_SINCE = {
+    "a balance loss without the bias": (0, 2, 5),
+    "an overflow flag": (0, 2, 5),
+    "buffer factors by phase": (0, 2, 5),
+    "counts under gradient accumulation": (0, 2, 5),
+    "counts under pipelining": (0, 2, 7),
+    "expert scales as an argument": (0, 2, 7),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -30,17 +38,16 @@ def __getattr__(name: str) -> Any:
     return found
 
 
-def release() -> tuple[int, ...]:
+def _release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("maxtext"))[:3]))
 
 
 def check_release() -> None:
-    if release() < (0, 2, 4):
+    if _release() < (0, 2, 4):
         raise ImportError(
-            f"turnout.maxtext needs MaxText 0.2.4 or later, got {'.'.join(map(str, release()))}"
+            f"turnout.maxtext needs MaxText 0.2.4 or later, got {importlib.metadata.version('maxtext')}"
         )
 
 
-def is_first_supported_release() -> bool:
-    """In 0.2.4 the balance loss sees the router's bias, and the trainer takes no counts or overflow flag."""
-    return release() == (0, 2, 4)
+def has(behaviour: str) -> bool:
+    return _release() >= _SINCE[behaviour]

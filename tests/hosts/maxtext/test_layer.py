@@ -132,13 +132,27 @@ MASK = np.arange(8) < np.array([[8], [3], [0], [5]])
             {"token_mask": MASK},
         ),
         ("qwen3", {"prefuse_moe_weights": True, "moe_unsliced_prefused_wi": True}, {}),
+        ("mixtral", {"decoder_block": "gemma4", "mlp_activations": ["gelu", "linear"]}, {}),
         ("mixtral", {}, {"forced_routed_experts": np.arange(64).reshape(4, 8, 2) % 9 - 1}),
     ],
-    ids=["one sequence", "padding and counts", "fused weights", "forced routing"],
+    ids=["one sequence", "padding and counts", "fused weights", "gemma 4", "forced routing"],
 )
 def test_other_ways_to_call_it(model, settings, keywords):
     want, _ = run(model, settings, one_device=True, **keywords)
     assert_same(on_turnout(model, settings | {"ici_expert_parallelism": 2}, **keywords)[0], want)
+
+
+def test_a_pipeline_gets_the_counts_that_its_trainer_adds_up():
+    settings = {
+        "ici_pipeline_parallelism": 2,
+        "base_num_decoder_layers": 3,
+        "first_num_dense_layers": 1,
+        "pipeline_parallel_layers": 2,
+    }
+    (*_, want), *_ = run("deepseek-v3", settings | {"sparse_matmul": False}, one_device=True)[0]
+    (*_, got), *_ = on_turnout("deepseek-v3", settings)[0]
+    assert got.sum() == 4 * 8 * 2
+    np.testing.assert_array_equal(got, want)
 
 
 def test_a_bounded_ring_drops_the_slots_that_stock_drops():
