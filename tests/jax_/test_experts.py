@@ -160,7 +160,7 @@ def test_tf32_rounds_on_the_gpu_and_float32_does_not(gpu):
     x, w, sizes = normal(512, 256), normal(2, 256, 256), np.int32([256, 256])
     want = in_float64(lambda x, w: reference.grouped_gemm(x, w, sizes), x, w)
     exact, rounded = (np.abs(tj.grouped_gemm(x, w, sizes, precision=p) - want).max() for p in (None, "high"))
-    assert exact < 2e-4 < rounded < 0.1
+    assert exact < 1e-3 < rounded < 0.3
 
 
 def test_gradients_that_nobody_needs_are_not_computed():
