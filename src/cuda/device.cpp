@@ -1,5 +1,7 @@
 #include "cuda/device.h"
 
+#include <cuda.h>
+
 #include <algorithm>
 #include <sstream>
 #include <vector>
@@ -43,6 +45,14 @@ void check(cudaError_t result, const char* doing) {
   fail(TURNOUT_DEVICE_ERROR, "CUDA failed while ", doing, ": ", cudaGetErrorString(result));
 }
 
+void* driver_function(const char* name) {
+  void* found = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr),
+        "looking up a function of the driver");
+  if (found == nullptr) fail(TURNOUT_UNSUPPORTED, "the driver has no ", name);
+  return found;
+}
+
 const DeviceInfo& current_device() {
   int index = 0;
   check(cudaGetDevice(&index), "reading the current device");
@@ -81,6 +91,23 @@ namespace turnout::gpu {
 
 using namespace cuda;
 
+namespace {
+
+// cudaSetDevice replaces a green context, or one of the caller's own, with the primary one.
+struct Contexts {
+  decltype(&cuCtxGetCurrent) get = reinterpret_cast<decltype(get)>(driver_function("cuCtxGetCurrent"));
+  decltype(&cuCtxSetCurrent) set = reinterpret_cast<decltype(set)>(driver_function("cuCtxSetCurrent"));
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
+thread_local CUcontext callers_context = nullptr;
+
+}  // namespace
+
 std::optional<int> switch_device(int index) {
   const std::vector<DeviceInfo>& devices = all_devices();
   require(index >= 0 && index < std::ssize(devices), "tensors must be on one of the ", devices.size(),
@@ -90,12 +117,16 @@ std::optional<int> switch_device(int index) {
          devices[index].compute_capability / 10.0);
   }
   const int previous = current_device().index;
-  // Also binds the device's context to a new thread, which the driver's own functions need.
-  check(cudaSetDevice(index), "selecting the device");
+  if (contexts().get(&callers_context) != CUDA_SUCCESS) callers_context = nullptr;
+  // A new thread has no context yet, and the driver's own functions need one.
+  if (previous != index || callers_context == nullptr) check(cudaSetDevice(index), "selecting the device");
   return previous == index ? std::nullopt : std::optional(previous);
 }
 
-void restore_device(int index) noexcept { cudaSetDevice(index); }
+void restore_device(int index) noexcept {
+  cudaSetDevice(index);
+  if (callers_context != nullptr) contexts().set(callers_context);
+}
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};

@@ -1,7 +1,7 @@
 #include "cuda/launch.h"
 
 #include <array>
-#include <set>
+#include <map>
 #include <utility>
 
 #include "core/error.h"
@@ -11,19 +11,18 @@
 namespace turnout::cuda {
 namespace {
 
-// Above this, static and dynamic shared memory together may pass the 48 KiB that a kernel gets by default.
-constexpr size_t kSafeSharedBytes = size_t{16} << 10;
-
-// Always asks for all there is, so that threads launching one kernel at different sizes cannot disagree.
-void allow_large_shared_memory(const void* kernel, const DeviceInfo& device) {
-  thread_local std::set<std::pair<const void*, int>> allowed;
-  if (allowed.contains({kernel, device.index})) return;
+// Raises a kernel's limit of shared memory on its first launch: to all there is, so that threads that launch
+// it at different sizes cannot disagree. Returns whether the code that was loaded waits for the kernel before
+// it, which code from the PTX of an older card does not.
+bool prepare(const void* kernel, const DeviceInfo& device) {
+  thread_local std::map<std::pair<const void*, int>, bool> prepared;
+  if (const auto found = prepared.find({kernel, device.index}); found != prepared.end()) return found->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.max_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
         "raising a kernel's shared memory limit");
-  allowed.emplace(kernel, device.index);
+  return prepared[{kernel, device.index}] = attributes.ptxVersion >= 90;
 }
 
 }  // namespace
@@ -31,12 +30,9 @@ void allow_large_shared_memory(const void* kernel, const DeviceInfo& device) {
 void launch_erased(const void* kernel, const LaunchShape& shape, void* stream, void** arguments) {
   if (shape.blocks == 0) return;
   require(shape.blocks <= INT32_MAX, "the work must fit in 2^31 thread blocks, got ", shape.blocks);
-  const DeviceInfo& device = current_device();
-  if (shape.shared_bytes > kSafeSharedBytes) allow_large_shared_memory(kernel, device);
-
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (device.compute_capability >= 90) {
+  if (prepare(kernel, current_device())) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

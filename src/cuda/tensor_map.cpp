@@ -16,16 +16,8 @@ constexpr int64_t kMaxStrideBytes = int64_t{1} << 32;
 // Coordinates are 32-bit, and a box may start a tile past the last row.
 constexpr int64_t kMaxLength = kRaggedExtent - 1024;
 
-// Asked of the runtime, so that the library does not link the driver.
 PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-    check(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault, nullptr),
-        "looking up cuTensorMapEncodeTiled");
-    if (found == nullptr) fail(TURNOUT_UNSUPPORTED, "the driver has no cuTensorMapEncodeTiled");
-    return found;
-  }();
+  static void* const function = driver_function("cuTensorMapEncodeTiled");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 

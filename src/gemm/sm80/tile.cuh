@@ -130,7 +130,7 @@ __device__ __forceinline__ void load_tf32(uint32_t (&fragment)[4], Panel& panel,
 
 template <Order kLeft, Order kRight>
 __device__ __forceinline__ void multiply_tf32(Panel& left, Panel& right, WarpAccumulators& accumulators) {
-#pragma unroll
+#pragma unroll 1
   for (int depth = 0; depth < kPanelDepth<float>; depth += 8) {
     uint32_t a[4][4];
 #pragma unroll
