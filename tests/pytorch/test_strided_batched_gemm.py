@@ -240,3 +240,28 @@ def test_compiles_whole(device):
     d = torch.zeros_like(want, dtype=torch.float32)
     assert_close(torch.compile(add_twice, fullgraph=True, backend="aot_eager")(d), -2 * want)
     assert_close(d, 2 * want)
+
+
+@pytest.mark.parametrize("swizzle", [False, True])
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_batches_may_lie_in_an_operand_that_was_quantized_whole(device, side_by_side, transpose, swizzle):
+    values = torch.randn(3, 96, 160, device=device) * 2.0 ** torch.randint(-4, 4, (3, 96, 160), device=device)
+    stored = values.transpose(0, 1).reshape(96, 480) if side_by_side else values
+    w = quantize(stored, "mxfp8", columnwise=True, swizzle=swizzle)
+    m, k = (96, 160) if transpose else (160, 96)
+    x, d = torch.randn(3, 5, k, device=device).bfloat16(), torch.empty(3, 5, m, device=device)
+    steps = {"lda": 480, "stride_a": 160} if side_by_side else {"lda": 160, "stride_a": 96 * 160}
+    steps |= {"ldb": k, "stride_b": 5 * k, "ldd": m, "stride_d": 5 * m}
+    strided_batched_gemm(w, x, d, **sized((3, m, 5, k), (transpose, False)), **steps)
+    exact = (
+        quantize(values, "mxfp8", columnwise=True, batch_dim=0).dequantize(columnwise=not transpose).double()
+    )
+    assert_close(d, x.double() @ (exact.mT if transpose else exact))
+
+
+def test_batches_that_share_a_block_are_refused():
+    w, x = quantize(torch.randn(3, 40, 64), "mxfp8", columnwise=True), torch.randn(3, 5, 40).bfloat16()
+    steps = {"lda": 64, "stride_a": 40 * 64, "ldb": 40, "stride_b": 200, "ldd": 64, "stride_d": 320}
+    with pytest.raises(ValueError, match="must be read as it was quantized"):
+        strided_batched_gemm(w, x, torch.empty(3, 5, 64), **sized((3, 64, 5, 40), (False, False)), **steps)

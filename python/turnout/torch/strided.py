@@ -9,7 +9,7 @@ from turnout.torch._batched_ops import batches_first, uses_native_mxfp8
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
 from turnout.torch._training import precision_fields
-from turnout.torch.quantized import Quantized
+from turnout.torch.quantized import Quantized, QuantizedCopy
 
 _NAME = "strided_batched_gemm"
 
@@ -26,6 +26,28 @@ def _strided_batched_gemm(
 _operator = RecordOperator(_strided_batched_gemm, (), mutates=("d",))
 
 
+def _batches_within(
+    whole: QuantizedCopy, shape: tuple[int, int, int], steps: tuple[int, int], rowwise: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The codes and compact scales of batches that lie within one quantized matrix and share no block."""
+    (batches, rows, cols), width = shape, whole.data.shape[-1]
+    if min(*shape, width) <= 0 or min(steps) < 0 or not whole.data.is_contiguous():
+        return None
+    # The next batch lies `down` rows and `across` columns on, and a batch's next row `pitch` rows on.
+    down, across = divmod(steps[0], width)
+    pitch, skew = divmod(steps[1], width) if rows > 1 else (1, 0)
+    last_row = (batches - 1) * down + (rows - 1) * pitch
+    is_inside = last_row * width < whole.data.numel() and (batches - 1) * across + cols <= width
+    if skew or not is_inside or (across % 32 if rowwise else down % 32 or pitch != 1):
+        return None
+    outer, inner = whole.scale.stride()
+    if rowwise:
+        size, strides = (batches, rows, -(-cols // 32)), (down * outer + across // 32 * inner, pitch * outer)
+    else:
+        size, strides = (batches, -(-rows // 32), cols), (down // 32 * outer + across * inner, outer)
+    return whole.data.as_strided(shape, (*steps, 1)), whole.scale.as_strided(size, (*strides, inner))
+
+
 def _copy_of(
     name: str, operand: Quantized, shape: tuple[int, int, int], steps: tuple[int, int], rowwise: bool
 ) -> tuple[Tensor, Tensor]:
@@ -38,6 +60,10 @@ def _copy_of(
         raise ValueError(
             f"{_NAME}: {name} must have a {wanted}-wise copy for its transpose_{name}, got {operand!r}"
         )
+    if operand.batch_dim is None and shape[0] > 1:
+        parts = _batches_within(copy, shape, steps, rowwise)
+        if parts is not None:
+            return parts
     if operand.batch_dim is None:
         codes, scale = batches_first(copy.data.unsqueeze(0), 0), copy.scale.unsqueeze(0)
     else:
@@ -64,6 +90,8 @@ def _operand(
     if isinstance(operand, Quantized):
         if scale is not None:
             raise ValueError(f"{_NAME}: {name}_scale must be None when {name} is a Quantized, got a tensor")
+        if operand.swizzled and operand.batch_dim is None and shape[0] > 1:
+            operand = operand.unswizzle()  # Its tiles span the batches.
         format, swizzled = operand.format, operand.swizzled
         operand, scale = _copy_of(name, operand, shape, steps, rowwise)
     check_tensor(_NAME, name, operand)
