@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from turnout._quant.layout import Layout, Split, split_offsets
+from turnout._quant.layout import Hadamard, Layout, Split, split_offsets
 
 Part = TypeVar("Part")
 
@@ -31,8 +31,8 @@ class Described:
         return self._layout.swizzled
 
     @property
-    def rht(self) -> bool:
-        """Whether the column-wise copy holds the random Hadamard transform of the values."""
+    def rht(self) -> Hadamard:
+        """Whether the column-wise copy holds the random Hadamard transform, or an "unsigned" one."""
         return self._layout.rht
 
     def _sides(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The formats and the recipes. `src/quant` has the library's tables of both."""
 
+import enum
 from typing import Any, NamedTuple
 
 
@@ -22,10 +23,34 @@ FORMATS = {
     "fp8_e5m2": _FP8,
 }
 
+
+class RecipeOption(enum.IntFlag):
+    """The C API's `recipe_options`: departures from a recipe's defaults."""
+
+    E5M2_GRADIENTS = 1
+    E4M3_GRADIENTS = 2
+    NO_STOCHASTIC_ROUNDING = 4
+    NO_HADAMARD = 8
+    LINE_WEIGHTS = 16
+    OTHER_SCALES = 32
+
+
 # Each recipe's options of `quantize` for a weight.
 RECIPES: dict[str, dict[str, Any]] = {
     "mxfp8": {"format": "mxfp8"},
     "nvfp4": {"format": "nvfp4", "block": (16, 16)},
     "fp8": {"format": "fp8"},
     "fp8_block": {"format": "fp8", "block": (128, 128), "pow2": True},
+}
+# The same for the weights that an option changes, by the recipe's name and the option's.
+WEIGHTS = RECIPES | {
+    "nvfp4 LINE_WEIGHTS": {"format": "nvfp4"},
+    "fp8 OTHER_SCALES": {"format": "fp8", "pow2": True},
+    "fp8_block OTHER_SCALES": {"format": "fp8", "block": (128, 128)},
+}
+# Recipes whose gradients have the other FP8 type.
+VARIANTS = {
+    "mxfp8_hybrid": ("mxfp8", RecipeOption.E5M2_GRADIENTS),
+    "fp8_block_hybrid": ("fp8_block", RecipeOption.E5M2_GRADIENTS),
+    "fp8_e4m3": ("fp8", RecipeOption.E4M3_GRADIENTS),
 }

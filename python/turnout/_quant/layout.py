@@ -6,11 +6,12 @@ Lengths may be a tracer's symbols, so they only go through arithmetic and compar
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from turnout._quant.formats import FORMATS
 
 Shape = tuple[int, ...]
+Hadamard = bool | Literal["unsigned"]
 
 TILE_SIDE = 128
 RUN_LENGTH = 16
@@ -49,6 +50,10 @@ def choose_block(operation: str, format: str, block: Sequence[int] | None) -> tu
     raise ValueError(f"{operation}: block must be {choices} for {format}, got {block!r}")
 
 
+def choose_hadamard(rht: object) -> Hadamard:
+    return "unsigned" if rht == "unsigned" else bool(rht)
+
+
 def check_copies(operation: str, rowwise: bool, columnwise: bool) -> None:
     if not (rowwise or columnwise):
         raise ValueError(f"{operation}: rowwise or columnwise must be true, got neither")
@@ -69,7 +74,7 @@ class Layout:
     format: str
     block: tuple[int, int] | None
     swizzled: bool
-    rht: bool
+    rht: Hadamard
     batch_dim: int | None
     shape: Shape
     splits: int | None = None
@@ -181,7 +186,8 @@ class Layout:
             "block_rows": block_rows,
             "block_cols": block_cols,
             "swizzled": self.swizzled,
-            "hadamard": self.rht,
+            "hadamard": bool(self.rht),
+            "unsigned_hadamard": self.rht == "unsigned",
             "num_parts": 0 if self.batch_dim is None and self.splits is None else self.parts,
             "rows": self.rows,
             "cols": self.cols,
@@ -206,7 +212,8 @@ class Layout:
                 shape.insert(0 if batch_dim == 0 else 1, parts)
         splits = parts if arrangement == "splits" else None
         block = choose_block(argument, format, asked)
-        return Layout(format, block, field("swizzled"), field("hadamard"), batch_dim, tuple(shape), splits)
+        rht: Hadamard = "unsigned" if field("unsigned_hadamard") else field("hadamard")
+        return Layout(format, block, field("swizzled"), rht, batch_dim, tuple(shape), splits)
 
     def arrays(self, argument: str, buffers: Mapping[str, Any]) -> dict[str, Any]:
         """The argument's other fields, from buffers that are named like them: "row_data" and so on."""

@@ -130,7 +130,13 @@ def read_header(text: str | bytes, name: str) -> Header:
     is_matrix = len(shape) == 2 and batch_dim is None
     splits = field("splits", lambda value: value is None or (is_length(value) and is_matrix))
     layout = Layout(
-        format, block, field("swizzled", is_flag), field("rht", is_flag), batch_dim, shape, splits
+        format,
+        block,
+        field("swizzled", is_flag),
+        field("rht", lambda value: is_flag(value) or value == "unsigned"),
+        batch_dim,
+        shape,
+        splits,
     )
     names = field("buffers", lambda v: isinstance(v, list) and all(_BUFFERS.fullmatch(str(n)) for n in v))
     return Header(

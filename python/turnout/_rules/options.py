@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Literal
 
-from turnout._quant.formats import RECIPES
+from turnout._quant.formats import RECIPES, VARIANTS
 
 Score = Literal["softmax_topk", "softmax", "sigmoid", "sqrtsoftplus"]
 Mode = Literal["ring", "all_to_all"]
@@ -48,14 +48,16 @@ def count_sequences(logits: Sequence[int], per_sequence: bool) -> int:
 
 
 def check_recipe(operation: str, recipe: str | None) -> None:
-    if recipe is not None and (not isinstance(recipe, str) or recipe not in RECIPES):
-        choices = ", ".join(map(repr, RECIPES))
+    if recipe is not None and (not isinstance(recipe, str) or recipe not in (*RECIPES, *VARIANTS)):
+        choices = ", ".join(map(repr, (*RECIPES, *VARIANTS)))
         raise ValueError(f"{operation}: recipe must be None or one of {choices}, got {recipe!r}")
 
 
 def recipe_fields(operation: str, recipe: str) -> dict[str, Any]:
     """A recipe's name as the library's fields."""
     check_recipe(operation, recipe)
+    if recipe in VARIANTS:
+        return {"recipe": VARIANTS[recipe][0], "recipe_options": int(VARIANTS[recipe][1])}
     return {"recipe": recipe}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._quant.layout import Layout, check_copies, check_rank, choose_block
+from turnout._quant.layout import Hadamard, Layout, check_copies, check_rank, choose_block, choose_hadamard
 from turnout._rules.options import blame_split_quantize, signed_seed
 from turnout.jax._library import Arrays, Scalar, as_array, known, run, spec, split_scalar
 from turnout.jax.quantized import GroupedQuantized, Quantized
@@ -46,7 +46,7 @@ def quantize(
     columnwise: bool = False,
     swizzle: bool = False,
     block: Sequence[int] | None = None,
-    rht: bool = False,
+    rht: Hadamard = False,
     seed: Scalar | None = None,
     scale_rule: str = "up",
     pow2: bool = False,
@@ -60,7 +60,12 @@ def quantize(
     check_copies("quantize", rowwise, columnwise)
     check_rank("quantize", "x", x.shape, batch_dim)
     layout = Layout(
-        format, choose_block("quantize", format, block), bool(swizzle), bool(rht), batch_dim, x.shape
+        format,
+        choose_block("quantize", format, block),
+        bool(swizzle),
+        choose_hadamard(rht),
+        batch_dim,
+        x.shape,
     )
     buffers = _quantize(
         {"x": layout.fold(x)}, layout, rowwise, columnwise, seed, scale_rule=scale_rule, pow2=pow2
@@ -77,7 +82,7 @@ def split_quantize(
     columnwise: bool = False,
     swizzle: bool = False,
     block: Sequence[int] | None = None,
-    rht: bool = False,
+    rht: Hadamard = False,
     seed: Scalar | None = None,
     scale_rule: str = "up",
     pow2: bool = False,
@@ -99,7 +104,13 @@ def split_quantize(
         operands["sizes"] = as_array(operation, "sizes", sizes)
     splits = operands["sizes"].size if on_host is None else len(on_host)
     layout = Layout(
-        format, choose_block(operation, format, block), bool(swizzle), bool(rht), None, x.shape, splits
+        format,
+        choose_block(operation, format, block),
+        bool(swizzle),
+        choose_hadamard(rht),
+        None,
+        x.shape,
+        splits,
     )
     options = {"host_sizes": on_host, "scale_rule": scale_rule, "pow2": pow2}
     try:

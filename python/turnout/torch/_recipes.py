@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from turnout._quant.formats import RECIPES
+from turnout._quant.formats import WEIGHTS
 from turnout.torch._record_operator import given
 from turnout.torch.quant import quantize
 from turnout.torch.quantized import Quantized
@@ -14,7 +14,7 @@ def quantize_weight(values: Tensor, recipe: str) -> Quantized:
 
     Codes saturate, so a group that is not finite gets NaN in its float32 scales. MXFP8 needs no help.
     """
-    quantized = quantize(values, **RECIPES[recipe], columnwise=True, batch_dim=0)
+    quantized = quantize(values, **WEIGHTS[recipe], columnwise=True, batch_dim=0)
     scales = [buffer for buffer in quantized._buffers.values() if buffer.dtype == torch.float32]
     if scales and values.numel():
         zero_or_nan = 0 * torch.linalg.vector_norm(values.detach(), torch.inf, dim=(1, 2))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from turnout._quant.layout import Layout, check_copies, check_rank, choose_block
+from turnout._quant.layout import Hadamard, Layout, check_copies, check_rank, choose_block, choose_hadamard
 from turnout._rules.options import signed_seed
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._quant_ops import carve, quantize_op
@@ -42,7 +42,7 @@ def quantize(
     columnwise: bool = False,
     swizzle: bool = False,
     block: Sequence[int] | None = None,
-    rht: bool = False,
+    rht: Hadamard = False,
     seed: int | Tensor | None = None,
     scale_rule: str = "up",
     pow2: bool = False,
@@ -58,7 +58,8 @@ def quantize(
         swizzle: lay 8-bit scales out in the tiles that Blackwell's GEMMs read.
         block: (1, 16), the default, or (16, 16) for NVFP4; (1, 128) or (128, 128) for FP8, which otherwise
             has one scale per matrix.
-        rht: apply the random Hadamard transform to NVFP4's column-wise copy of a bfloat16 `x`.
+        rht: apply the random Hadamard transform to NVFP4's column-wise copy of a bfloat16 `x`. "unsigned"
+            leaves out its random signs.
         seed: round 4-bit elements stochastically. An int, or an integer tensor of one element on `x`'s
             device, which a replayed CUDA graph reads afresh.
         scale_rule: "up" is TransformerEngine's rule, "floor" the OCP's for MX formats, and "deepgemm" that of
@@ -69,7 +70,7 @@ def quantize(
     _check_input("quantize", x, rowwise, columnwise)
     check_rank("quantize", "x", tuple(x.shape), batch_dim)
     block = choose_block("quantize", format, block)
-    layout = Layout(format, block, bool(swizzle), bool(rht), batch_dim, tuple(x.shape))
+    layout = Layout(format, block, bool(swizzle), choose_hadamard(rht), batch_dim, tuple(x.shape))
     copies = (bool(rowwise), bool(columnwise))
     results = quantize_op(*_record("quantize", x, layout, seed, scale_rule, pow2), *copies, None)
     return Quantized(layout, x.dtype, {name: results[name] for name in layout.output_buffers(*copies)})
@@ -84,7 +85,7 @@ def split_quantize(
     columnwise: bool = False,
     swizzle: bool = False,
     block: Sequence[int] | None = None,
-    rht: bool = False,
+    rht: Hadamard = False,
     seed: int | Tensor | None = None,
     scale_rule: str = "up",
     pow2: bool = False,
@@ -112,7 +113,7 @@ def split_quantize(
     else:
         raise TypeError(f"split_quantize: sizes must be a list or a tensor, got {sizes!r}")
     block = choose_block("split_quantize", format, block)
-    layout = Layout(format, block, bool(swizzle), bool(rht), None, tuple(x.shape), splits)
+    layout = Layout(format, block, bool(swizzle), choose_hadamard(rht), None, tuple(x.shape), splits)
     copies = (bool(rowwise), bool(columnwise))
     tensors, options = _record("split_quantize", x, layout, seed, scale_rule, pow2)
     bulk = quantize_op(tensors | given(sizes=on_device), options, *copies, on_host)["bulk"]
