@@ -86,3 +86,34 @@ def test_what_is_not_supported_is_refused_by_name():
         layer_on("cpu", batch_dim=1)
     with pytest.raises(TypeError, match="must be a tensor, got list"):
         layer_on("cpu")([1.0])
+
+
+@pytest.mark.parametrize("buffer_type", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batch_dim", "quantized"), [(-2, False), (0, True)])
+def test_batched_linear_has_a_bias_and_follows_megatrons_main_grad(device, batch_dim, quantized, buffer_type):
+    options = {
+        "device": device,
+        "dtype": torch.bfloat16,
+        "accumulate_into_main_grad": buffer_type is not None,
+    }
+    with te.quantized_model_init(quantized, preserve_high_precision_init_val=True):
+        layer = te.ops.BatchedLinear(
+            3, 64, 32, input_batch_dim=batch_dim, init_method=torch.Tensor.normal_, **options
+        )
+    weight = layer.weight.get_high_precision_init_val().to(device) if quantized else layer.weight
+    assert weight.std() > 0.9
+    assert not layer.bias.any()
+    torch.nn.init.normal_(layer.bias)
+    vars(layer.weight).update(
+        main_grad=torch.zeros_like(weight, dtype=buffer_type), grad_added_to_main_grad=False
+    )
+    x, grad = data_for(device, batch_dim)
+    with te.autocast():
+        out = layer(x)
+    out.backward(grad)
+    want = reference(x, weight.mT, layer.bias, grad, batch_dim, "mxfp8")
+    assert_close(matrices(out, batch_dim), want[0], dtype=x.dtype)
+    assert_close(layer.weight.main_grad if buffer_type else layer.weight.grad, want[2].mT)
+    assert_close(layer.bias.grad, matrices(grad, batch_dim).double().sum(1))
+    assert layer.weight.grad is not None
+    assert layer.weight.grad_added_to_main_grad == (buffer_type is not None)

@@ -85,6 +85,30 @@ def test_autocast_selects_turnouts_recipe(device, recipe, first):
             assert not torch.equal(all_results(layer, device)[0], want[0])
 
 
+def test_one_autocast_serves_many_times_and_takes_megatrons_group():
+    layer, context = make(), te.fp8_autocast(fp8_recipe=RECIPES[2], fp8_group=object())
+    x = torch.randn(ROWS, K).bfloat16()
+    plain, quantized = layer(x, SPLITS), context(layer)(x, SPLITS)
+    assert not torch.equal(plain, quantized)
+    for _ in range(2):
+        with context:
+            with te.fp8_autocast(enabled=False, fp8_group=object()):
+                with context:
+                    assert torch.equal(layer(x, SPLITS), quantized)
+                assert torch.equal(layer(x, SPLITS), plain)
+            assert torch.equal(layer(x, SPLITS), quantized)
+        assert torch.equal(layer(x, SPLITS), plain)
+
+
+def test_a_deferred_reset_draws_nothing():
+    layer = make()
+    before = joined(layer, "weight")
+    layer.reset_parameters(defer_init=True)
+    assert torch.equal(joined(layer, "weight"), before)
+    layer.reset_parameters(defer_init=False)
+    assert not torch.equal(joined(layer, "weight"), before)
+
+
 def test_later_microbatches_reuse_the_quantized_weights():
     layer, x = make(bias=False), torch.randn(ROWS, K).bfloat16()
     with te.autocast(), torch.no_grad():
@@ -175,6 +199,26 @@ def test_main_grad(device, single, arrangement, delayed):
         assert_close(got, expected, roundings=3, dtype=torch.bfloat16)
     assert all(weight.grad is None for weight in of_kind(layer, "weight"))
     assert all(bias.grad is not None for bias in of_kind(layer, "bias"))
+
+
+@each_form
+def test_a_backward_pass_in_two_halves_adds_to_main_grad_once(device, single):
+    whole, halved = (make(device, single, fuse_wgrad_accumulation=True) for _ in range(2))
+    for layer in (whole, halved):
+        for weight in of_kind(layer, "weight"):
+            weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    x = torch.randn(ROWS, K, device=device).bfloat16().requires_grad_()
+    whole(x, SPLITS).sum().backward()
+    loss = halved(x, SPLITS).sum()
+    assert torch.equal(torch.autograd.grad(loss, x, retain_graph=True)[0], x.grad)
+    assert not joined(halved, "weight", lambda weight: weight.main_grad).any()
+    loss.backward(inputs=list(halved.parameters()))
+    assert_same(
+        *(
+            [joined(layer, "weight", lambda w: w.main_grad), joined(layer, "bias", lambda b: b.grad)]
+            for layer in (halved, whole)
+        )
+    )
 
 
 def test_megatrons_attributes():
@@ -353,13 +397,12 @@ def test_quantized_weights_train_move_and_save(device):
         (lambda: all_results(make(fuse_wgrad_accumulation=True)), ValueError, "main_grad to be a tensor"),
         (lambda: te.autocast(calibrating=True), NotImplementedError, "calibrating"),
         (lambda: te.autocast(recipe="mxfp8"), TypeError, "recipe must be one of turnout.te.common.recipe"),
-        (lambda: te.fp8_autocast(fp8_group=object()), NotImplementedError, "fp8_group"),
         (
-            lambda: recipes.MXFP8BlockScaling(fp8_format=recipes.Format.HYBRID),
+            lambda: recipes.MXFP8BlockScaling(fp8_format=recipes.Format.E5M2),
             NotImplementedError,
             "fp8_format",
         ),
-        (lambda: recipes.NVFP4BlockScaling(disable_rht=True), NotImplementedError, "disable_rht"),
+        (lambda: recipes.NVFP4BlockScaling(nvfp4_4over6="all"), NotImplementedError, "nvfp4_4over6"),
         (recipes.DelayedScaling, NotImplementedError, "DelayedScaling"),
     ],
 )

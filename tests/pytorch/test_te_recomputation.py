@@ -113,7 +113,7 @@ def test_it_does_not_guess(device, reentrant, program):
         assert_same_gradients(program, wrap, device)
     else:
         with pytest.raises(
-            RuntimeError, match=r"could be 'mxfp8' or None\. Use turnout\.te\.pytorch\.checkpoint"
+            RuntimeError, match=r"could be MXFP8BlockScaling.* or None\. Use turnout\.te\.pytorch\.checkpoint"
         ):
             assert_same_gradients(program, wrap, device)
 

@@ -4,6 +4,7 @@ import torch
 from tests.pytorch import router_reference as reference
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
 from turnout.te.pytorch import (
+    RoutingMapFormat,
     fused_compute_score_for_moe_aux_loss,
     fused_moe_aux_loss,
     fused_topk_with_score_function,
@@ -11,6 +12,13 @@ from turnout.te.pytorch import (
 
 SHAPES = [(7, 3), (60, 4), (256, 8), (300, 20), (1030, 5)]
 PLAIN = dict.fromkeys(["use_pre_softmax", "num_groups", "group_topk", "scaling_factor", "expert_bias"])
+QUANTILES = {
+    "score_function": "sigmoid",
+    "expert_bias": torch.zeros(8),
+    "qb_histogram": torch.zeros(8, 4, dtype=torch.int32),
+    "qb_bin_bounds": torch.tensor([-1.0, 1.0]),
+    "qb_histogram_mode": "two_kernel",
+}
 
 
 def top_k(logits, topk, score_function="softmax", **options):
@@ -85,6 +93,27 @@ def test_aux_loss_of_sequences_side_by_side(device, rows, sequences, experts, dt
         assert_close(torch.autograd.grad(loss, probs)[0], want_gradient)
 
 
+def test_quantile_balancing_counts_each_margin_and_routes_as_before(device):
+    scores, bias = torch.tensor([[0.9, 0.55, 0.2, 0.1], [0.1, 0.3, 0.7, 0.95]]), torch.tensor([0, 0, 0.5, 0])
+    logits, histogram = scores.logit().to(device), torch.ones(4, 4, dtype=torch.int32, device=device)
+    options = {"score_function": "sigmoid", "expert_bias": bias.to(device)}
+    bins = {"qb_histogram": histogram, "qb_bin_bounds": torch.tensor([-0.5, 0.5], device=device)}
+    got = top_k(logits, 2, **options, **bins, qb_histogram_mode="fused_atomic")
+    assert all(map(torch.equal, got, top_k(logits, 2, **options)))
+    # The cutoffs are 0.55 and 0.3, and the margins -0.35, 0, 0.35, 0.45 and 0.2, 0, -0.4, -0.65.
+    assert (histogram - 1).tolist() == [[1, 0, 1, 0], [0, 0, 2, 0], [1, 0, 0, 1], [1, 0, 0, 1]]
+
+
+def test_the_maps_format_may_be_the_enum_and_the_loss_deterministic():
+    logits = torch.randn(5, 11)
+    routing_map, scores = fused_compute_score_for_moe_aux_loss(logits, 2, "softmax", RoutingMapFormat.BYTEMAP)
+    assert torch.equal(
+        top_k(logits, 2, routing_map_format=RoutingMapFormat.BITMAP_U8)[1], packed(routing_map)
+    )
+    arguments = scores, routing_map.sum(0), 5, 11, 2, 0.1
+    assert fused_moe_aux_loss(*arguments, deterministic=True) == fused_moe_aux_loss(*arguments)
+
+
 def test_stored_cases(device, vectors):
     def compare(result, tensors, name, source):
         reference.assert_matches_stored(result, tensors[name])
@@ -99,6 +128,13 @@ def test_stored_cases(device, vectors):
             )
             assert torch.equal(routing_map, tensors["routing_map"])
             compare(probs, tensors, "probs", "logits")
+    for case, tensors in reference.stored_cases(vectors, "qb_topk", device):
+        state = {"expert_bias": "expert_bias", "qb_histogram": "histogram_in", "qb_bin_bounds": "bin_bounds"}
+        options = QUANTILES | {argument: tensors[name] for argument, name in state.items()}
+        probs, routing_map = top_k(tensors["logits"].requires_grad_(), case["topk"], **options)
+        assert torch.equal(routing_map, tensors["routing_map"])
+        assert torch.equal(tensors["histogram_in"], tensors["histogram"])
+        compare(probs, tensors, "probs", "logits")
     for case, tensors in reference.stored_cases(vectors, "aux_scores", device):
         logits = tensors["logits"].requires_grad_()
         routing_map, scores = fused_compute_score_for_moe_aux_loss(
@@ -115,7 +151,10 @@ def test_stored_cases(device, vectors):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"qb_histogram": torch.zeros(8, 4)}, NotImplementedError, "quantile balancing"),
+        ({"qb_histogram": torch.zeros(8, 4)}, ValueError, "quantile balancing needs 'sigmoid'"),
+        (QUANTILES | {"qb_histogram_mode": None}, ValueError, "and a qb_histogram_mode"),
+        (QUANTILES | {"qb_histogram": torch.zeros(8, 4)}, ValueError, "qb_histogram must be torch.int32"),
+        (QUANTILES | {"qb_bin_bounds": torch.ones(2)}, ValueError, "finite and rising"),
         ({"score_function": "softmax_topk"}, ValueError, "score_function must be one of"),
         ({"expert_bias": torch.zeros(8)}, ValueError, "expert_bias needs 'sigmoid'"),
         ({"routing_map_format": 2}, ValueError, "routing_map_format must be"),

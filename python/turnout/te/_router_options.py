@@ -1,9 +1,17 @@
 """TransformerEngine's router options as those of the C API, for every framework."""
 
+import enum
 from typing import NamedTuple
 
 _SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")
 _MAP_FORMS: dict[str | int, str] = {"bytemap": "map", 0: "map", "bitmap_u8": "bitmap", 1: "bitmap"}
+
+
+class RoutingMapFormat(enum.IntEnum):
+    """A bool for each expert, or a bit."""
+
+    BYTEMAP = 0
+    BITMAP_U8 = 1
 
 
 class Choice(NamedTuple):
@@ -20,7 +28,7 @@ def check_score_function(operation: str, name: str) -> None:
 
 def map_form(operation: str, routing_map_format: str | int) -> str:
     """The C API's name of the output: "map" or "bitmap"."""
-    key = getattr(routing_map_format, "value", routing_map_format)  # TransformerEngine has an enum for it.
+    key = getattr(routing_map_format, "value", routing_map_format)  # TransformerEngine's own enum too.
     if key not in _MAP_FORMS:
         raise ValueError(
             f"{operation}: routing_map_format must be 'bytemap' (0) or 'bitmap_u8' (1), got {key!r}"

@@ -1,10 +1,11 @@
-"""The recipes of `transformer_engine.common.recipe`. Each runs with its default options alone."""
+"""The recipes of `transformer_engine.common.recipe`."""
 
 import dataclasses
 import enum
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from turnout._quant.formats import RecipeOption
 from turnout.te._unsupported import require
 
 __all__ = [
@@ -36,10 +37,20 @@ class Recipe:
 
     name: ClassVar[str]
     """The `recipe=` of turnout's own functions."""
+    _alternatives: ClassVar[dict[str, tuple[Any, RecipeOption]]] = {}
+    """The fields that take a value beside their default: that value, and what it changes in the products."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            require(type(self).__name__, field.name, getattr(self, field.name), field.default)
+            other = self._alternatives.get(field.name, ())[:1]
+            require(type(self).__name__, field.name, getattr(self, field.name), field.default, *other)
+
+    @property
+    def _options(self) -> int:
+        """The C API's `recipe_options`."""
+        return sum(
+            int(flag) for name, (value, flag) in self._alternatives.items() if getattr(self, name) == value
+        )
 
     def mxfp8(self) -> bool:
         return self.name == "mxfp8"
@@ -59,12 +70,16 @@ class Recipe:
     def delayed(self) -> bool:
         return False
 
+    def custom(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(Recipe):
     """E4M3 with a power of two for each 32 elements."""
 
     name = "mxfp8"
+    _alternatives: ClassVar = {"fp8_format": (Format.HYBRID, RecipeOption.E5M2_GRADIENTS)}
     margin: int = 0
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
@@ -78,6 +93,11 @@ class NVFP4BlockScaling(Recipe):
     """E2M1, with 16x16 blocks for weights, the Hadamard transform, and gradients rounded at random."""
 
     name = "nvfp4"
+    _alternatives: ClassVar = {
+        "disable_rht": (True, RecipeOption.NO_HADAMARD),
+        "disable_stochastic_rounding": (True, RecipeOption.NO_STOCHASTIC_ROUNDING),
+        "disable_2d_quantization": (True, RecipeOption.LINE_WEIGHTS),
+    }
     disable_rht: bool = False
     disable_stochastic_rounding: bool = False
     disable_2d_quantization: bool = False
@@ -97,6 +117,10 @@ class Float8CurrentScaling(Recipe):
     """FP8 with one scale for each group's matrix."""
 
     name = "fp8"
+    _alternatives: ClassVar = {
+        "use_power_2_scales": (True, RecipeOption.OTHER_SCALES),
+        "fp8_format": (Format.E4M3, RecipeOption.E4M3_GRADIENTS),
+    }
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
     fp8_dpa: bool = False
@@ -109,6 +133,10 @@ class Float8BlockScaling(Recipe):
     """E4M3 with a power of two for each 1x128 block, or 128x128 in a weight."""
 
     name = "fp8_block"
+    _alternatives: ClassVar = {
+        "use_f32_scales": (True, RecipeOption.OTHER_SCALES),
+        "fp8_format": (Format.HYBRID, RecipeOption.E5M2_GRADIENTS),
+    }
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3
     x_block_scaling_dim: int = 1

@@ -54,7 +54,10 @@ noop_quantizer_set = QuantizerSet()
 def _choose_recipe(scaling_mode: ScalingMode | None, fp8_recipe: Recipe | None) -> str | None:
     if fp8_recipe is not None:
         require("create_set with fp8_recipe", "scaling_mode", scaling_mode, None)
-        return checked("create_set", "fp8_recipe", fp8_recipe).name
+        recipe = checked("create_set", "fp8_recipe", fp8_recipe)
+        if recipe._options:
+            raise NotImplementedError(f"create_set: fp8_recipe must have its default options, got {recipe}")
+        return recipe.name
     mode = "NO_SCALING" if scaling_mode is None else getattr(scaling_mode, "name", scaling_mode)
     require("create_set", "scaling_mode", mode, *_RECIPE_OF_MODE)
     return _RECIPE_OF_MODE[str(mode)]

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from turnout import _C
+from turnout.te.common.recipe import Recipe
+from turnout.te.pytorch._main_grad import main_grad, placeholder
 from turnout.te.pytorch._stacking import joined_view, stacked
 from turnout.torch import Quantized, _private
-from turnout.torch._training import refuse_create_graph
+from turnout.torch._record_operator import _is_asked_for
+from turnout.torch._training import precision_fields, refuse_create_graph
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Call:
     """All of a call that has no gradient."""
 
     sizes: Tensor
-    recipe: str | None
+    recipe: Recipe | None
     seed: Tensor | None
     weights: Sequence[Tensor]
     """The parameters: [out, in] for each group, or one [G, out, in]."""
@@ -29,34 +32,17 @@ class Call:
     """Takes the weight gradient's work, if that is delayed."""
     dgrad_out: Tensor | None
 
+    def numerics(self, x: Tensor) -> dict[str, Any]:
+        """The fields that say how a product of rows like `x` is computed."""
+        if self.recipe is None:
+            return precision_fields(x.dtype)
+        return {"recipe": self.recipe.name, "recipe_options": self.recipe._options}
+
 
 def _weight_fields(w: Tensor | Quantized, transposed: bool) -> dict[str, Any]:
     if isinstance(w, Tensor):
         return {"w": w.mT if transposed else w}
     return w._layout.descriptor("quantized_w", w._buffers) | {"quantized_w_transposed": transposed}
-
-
-def _main_grad(weight: Any) -> Tensor:
-    """Megatron's FSDP allocates it on demand."""
-    found = (
-        weight.get_main_grad() if hasattr(weight, "__fsdp_param__") else getattr(weight, "main_grad", None)
-    )
-    if not isinstance(found, Tensor) or (found.shape, found.device) != (weight.shape, weight.device):
-        got = f"{list(found.shape)} on {found.device}" if isinstance(found, Tensor) else repr(found)
-        raise ValueError(
-            "GroupedLinear: fuse_wgrad_accumulation needs each weight's main_grad to be a tensor "
-            f"{list(weight.shape)} on {weight.device}, got {got}"
-        )
-    return found
-
-
-def _placeholder(weight: Any) -> Tensor | None:
-    """Megatron's hooks need autograd to see some gradient, which they then leave alone."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
-    allocate = torch.zeros if getattr(weight, "zero_out_wgrad", False) else torch.empty
-    return allocate(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
 @dataclass(frozen=True)
@@ -66,7 +52,7 @@ class _WeightGradient:
     grad_out: Tensor
 
     def _write(self, target: Tensor, accumulate: bool) -> None:
-        fields = {"group_sizes": self.call.sizes, "recipe": self.call.recipe, "seed_tensor": self.call.seed}
+        fields = {"group_sizes": self.call.sizes, "seed_tensor": self.call.seed} | self.call.numerics(self.x)
         _C.grouped_gemm_weight_grad(
             x=self.x, grad_out=self.grad_out, grad_w=target.mT, accumulate=accumulate, **fields
         )
@@ -85,7 +71,9 @@ class _WeightGradient:
     def add_to_main_grad(self) -> None:
         """The product writes to the buffers themselves where they are one tensor that it can add to."""
         weights, is_first = self.call.weights, self.call.is_first_microbatch is True
-        targets = {i: _main_grad(weight) for i, weight in enumerate(weights) if weight.requires_grad}
+        targets = {
+            i: main_grad("GroupedLinear", weight) for i, weight in enumerate(weights) if weight.requires_grad
+        }
         adds = [not (is_first or getattr(weight, "overwrite_main_grad", False)) for weight in weights]
         if len(targets) == len(weights) and len(set(adds)) == 1:
             whole = targets[0] if targets[0].ndim == 3 else joined_view(list(targets.values()))
@@ -105,7 +93,11 @@ class _WeightGradient:
             self.add_to_main_grad()
         else:
             return self.compute(call.weights[0].dtype)
-        return [_placeholder(w) if call.into_main_grad and w.requires_grad else None for w in call.weights]
+        return [placeholder(w) if call.into_main_grad and w.requires_grad else None for w in call.weights]
+
+
+def _is_wanted(name: str, nodes: Sequence[Any]) -> bool:
+    return any(node is not None and _is_asked_for(name, node) for node in nodes)
 
 
 class GroupedLinearFunction(torch.autograd.Function):
@@ -122,7 +114,7 @@ class GroupedLinearFunction(torch.autograd.Function):
             ctx.mark_dirty(out)
         bias = stacked(biases, 2) if biases else None
         _C.grouped_gemm(
-            x=x, group_sizes=call.sizes, bias=bias, out=out, recipe=call.recipe, **_weight_fields(w, True)
+            x=x, group_sizes=call.sizes, bias=bias, out=out, **call.numerics(x), **_weight_fields(w, True)
         )
         ctx.call, ctx.biases, ctx.quantized = call, biases, w if isinstance(w, Quantized) else None
         # The parameters and their codes are saved so that autograd notices a change to them.
@@ -141,20 +133,23 @@ class GroupedLinearFunction(torch.autograd.Function):
         w = ctx.quantized if plain is None else plain
         grad_out = grad_out.contiguous()
         grad_x = None
-        if ctx.needs_input_grad[0]:
+        # A zero-bubble schedule asks for the input's gradient in one pass, and for the weights' in another.
+        edges = [node for node, _ in ctx.next_functions]
+        of_weights = edges[len(edges) - len(biases) - len(call.weights) :][: len(call.weights)]
+        if _is_wanted("x", edges[:1]):
             # Autograd adopts a gradient without a copy only if nothing else refers to that tensor object.
             grad_x = (
                 grad_out.new_empty((len(grad_out), w.shape[2]))
                 if call.dgrad_out is None
                 else call.dgrad_out.detach()
             )
-            fields = {"recipe": call.recipe, "input_gradient": True, "seed_tensor": call.seed}
+            fields = {"input_gradient": True, "seed_tensor": call.seed} | call.numerics(grad_out)
             _C.grouped_gemm(x=grad_out, group_sizes=sizes, out=grad_x, **fields, **_weight_fields(w, False))
         grad_weights: Sequence[Tensor | None] = [None] * len(call.weights)
-        if x is not None:
+        if _is_wanted("w", of_weights):
             grad_weights = _WeightGradient(call, x.detach(), grad_out).for_autograd()
         grad_biases: Sequence[Tensor | None] = [None] * len(biases)
-        if any(bias.requires_grad for bias in biases):
+        if _is_wanted("bias", edges[len(edges) - len(biases) :]):
             whole = grad_out.new_empty((len(sizes), grad_out.shape[1]), dtype=biases[0].dtype)
             _C.grouped_gemm_weight_grad(grad_out=grad_out, group_sizes=sizes, grad_bias=whole)
             grad_biases = [whole] if biases[0].ndim == 2 else whole.unbind()

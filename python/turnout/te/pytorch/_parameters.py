@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from turnout.te.pytorch._quantized_weight import QuantizedWeight
+from turnout.te.pytorch._quantized_weight import QuantizedWeight, weight_format
 from turnout.te.pytorch.quantization import current_model_init
 
 
@@ -16,7 +16,9 @@ def new_weights(module: str, values: Tensor, *, per_group: bool) -> list[nn.Para
         return [nn.Parameter(weight) for weight in initial]
     if values.is_meta:
         raise NotImplementedError(f"{module}: under quantized_model_init, device must not be 'meta'")
-    weights = [nn.Parameter(w) for w in QuantizedWeight.of(values, init.recipe, per_group=per_group)]
+    weights = [
+        nn.Parameter(w) for w in QuantizedWeight.of(values, weight_format(init.recipe), per_group=per_group)
+    ]
     if init.preserve_high_precision_init_val:
         for weight, unquantized in zip(weights, initial, strict=True):
             vars(weight)["_initial_values"] = unquantized.to("cpu", copy=True)

@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._quant.formats import RecipeOption
 from turnout._quant.layout import Layout
+from turnout.te.common.recipe import Recipe
 from turnout.te.pytorch._stacking import stacked
 from turnout.torch import Quantized, _private
 from turnout.torch._recipes import quantize_weight
 
 _aten = torch.ops.aten
+
+
+def weight_format(recipe: Recipe) -> str:
+    """Recipes that differ only in their other operands share it, and can share a quantized weight."""
+    option = RecipeOption(recipe._options) & (RecipeOption.LINE_WEIGHTS | RecipeOption.OTHER_SCALES)
+    return f"{recipe.name} {option.name}" if option else recipe.name
 
 
 class QuantizedWeight(Tensor):
@@ -24,6 +32,7 @@ class QuantizedWeight(Tensor):
     """
 
     recipe: str
+    """As `weight_format` names it."""
     _layout: Layout
     _names: tuple[str, ...]
     _initial_values: Tensor | None = None

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.autograd.function import FunctionCtx
 
+from turnout.te.common.recipe import Recipe
 from turnout.torch import _private
 
-Recipes = set[str | None]
+Recipes = set[Recipe | None]
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _enclosing_nodes() -> list[FunctionCtx]:
     return [node for node in nodes if isinstance(node, FunctionCtx)]
 
 
-def remember(module: nn.Module, recipe: str | None) -> None:
+def remember(module: nn.Module, recipe: Recipe | None) -> None:
     """Note a call that is being made."""
     history = _histories.get(module) or _histories.setdefault(module, _History())
     history.ever.add(recipe)
@@ -58,7 +59,7 @@ def remember(module: nn.Module, recipe: str | None) -> None:
         history.by_hook.setdefault(hook, set()).add(recipe)
 
 
-def recall(module: nn.Module, default: str | None) -> str | None:
+def recall(module: nn.Module, default: Recipe | None) -> Recipe | None:
     """For a call in a backward pass. A module that was never called repeats nothing, and gets `default`."""
     if (history := _histories.get(module)) is None:
         return default

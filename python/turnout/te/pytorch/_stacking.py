@@ -20,6 +20,21 @@ def joined_view(parts: Sequence[Tensor]) -> Tensor | None:
     return first.detach().as_strided((len(parts), *first.shape), (first.numel(), *first.stride()))
 
 
+def in_own_storage(part: Tensor) -> Tensor:
+    """The same memory and version counter, in a storage that holds nothing else.
+
+    safetensors and accelerate take tensors of one storage for tied weights, and save only the first. A copy
+    would not do, since distributed checkpoints load into a state dict in place.
+    """
+    is_plain = type(part) is Tensor and part.is_contiguous() and not part.is_meta
+    if not is_plain or not 0 < part.nbytes < part.untyped_storage().nbytes():
+        return part
+    start, alone = int(part.storage_offset()) * part.itemsize, part.detach()
+    storage = part.untyped_storage()[start : start + part.nbytes]
+    alone.data = part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+    return alone
+
+
 def stacked(parts: Sequence[Tensor], rank: int) -> Tensor:
     """All groups as one tensor of `rank` axes, copied only if need be. One part may hold them already."""
     if parts[0].ndim == rank:

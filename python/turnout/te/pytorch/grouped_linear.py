@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from turnout.te._unsupported import require
+from turnout.te.common.recipe import Recipe
 from turnout.te.pytorch._grouped_linear_ops import Call, GroupedLinearFunction
 from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
-from turnout.te.pytorch._quantized_weight import QuantizedWeight
-from turnout.te.pytorch._stacking import stacked
+from turnout.te.pytorch._quantized_weight import QuantizedWeight, weight_format
+from turnout.te.pytorch._stacking import in_own_storage, stacked
 from turnout.te.pytorch.quantization import recipe_for
 from turnout.torch import Quantized, _private
 from turnout.torch._arguments import as_integer, check_tensor
+from turnout.torch._operator import with_shape
 from turnout.torch._recipes import draw_seed, quantize_weight
 from turnout.torch._training import autocast
 
@@ -62,6 +64,9 @@ class GroupedLinear(nn.Module):
     `single_grouped_` options `weight` [num_gemms, out_features, in_features] and `bias`. A checkpoint in
     either form loads. docs/transformer-engine.md goes through the arguments.
     """
+
+    # Megatron asks these and `fp8_meta` whether `_extra_state` holds the state of a recipe.
+    fp8 = fp8_calibration = False
 
     def __init__(
         self,
@@ -154,8 +159,13 @@ class GroupedLinear(nn.Module):
                 vars(parameter)["skip_backward_post_hook"] = True
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draw the weights anew and zero the biases, in place. On the meta device, call `to_empty` first."""
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Draw the weights anew and zero the biases, in place, or with `defer_init` do nothing.
+
+        On the meta device, call `to_empty` first.
+        """
+        if defer_init:
+            return
         self._cached = None
         for weight in self._tensors("weight"):
             values = torch.empty_like(weight)
@@ -194,8 +204,11 @@ class GroupedLinear(nn.Module):
             )
         return sizes
 
-    def _operand(self, weights: list[Any], recipe: str | None, is_first: bool | None) -> Tensor | Quantized:
+    def _operand(
+        self, weights: list[Any], chosen: Recipe | None, is_first: bool | None
+    ) -> Tensor | Quantized:
         """All groups' weights, [G, out, in]."""
+        recipe = None if chosen is None else weight_format(chosen)
         if isinstance(weights[0], QuantizedWeight):
             if recipe not in (None, weights[0].recipe):
                 raise ValueError(
@@ -239,7 +252,7 @@ class GroupedLinear(nn.Module):
         call = Call(
             sizes,
             recipe,
-            draw_seed(recipe, x.device),
+            None if recipe is None else draw_seed(recipe.name, x.device),
             weights,
             self.fuse_wgrad_accumulation,
             is_first_microbatch,
@@ -249,7 +262,7 @@ class GroupedLinear(nn.Module):
         w = self._operand(weights, recipe, is_first_microbatch)
         added = biases if self.use_bias and not self.return_bias else []
         y: Tensor = GroupedLinearFunction.apply(x.contiguous(), w, out, call, *weights, *added)
-        y = y.view(*inp.shape[:-1], self.out_features)
+        y = y if inp.ndim == 2 else with_shape(y, (*inp.shape[:-1], self.out_features))
         if not self.return_bias:
             return y
         return y, biases[0].to(y.dtype) if self.single_grouped_bias else [bias.to(y.dtype) for bias in biases]
@@ -274,6 +287,15 @@ class GroupedLinear(nn.Module):
         """The module only holds its part of the weights, and never communicates."""
         self.tp_group = tp_group
 
+    @functools.cached_property
+    def fp8_meta(self) -> dict[str, Any]:
+        """What Megatron reads of TransformerEngine's record. turnout's recipes have no state to save."""
+        return {"fp8_checkpoint": False, "fp8_group": None, "num_gemms": self.num_gemms, "recipe": None}
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Megatron calls it before it loads a checkpoint."""
+        self.fp8_meta["num_gemms"] = num_gemms
+
     def get_extra_state(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -287,8 +309,11 @@ class GroupedLinear(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             decode_saved(destination, prefix, self)
+            for name in self._parameters:
+                if prefix + name in destination:
+                    destination[prefix + name] = in_own_storage(destination[prefix + name])
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Converts the other form of keys. `state_dict` is PyTorch's copy of the caller's."""
         for kind in ("weight", "bias") if self.use_bias else ("weight",):
             whole, parts = prefix + kind, [f"{prefix}{kind}{index}" for index in range(self.num_gemms)]
@@ -300,7 +325,12 @@ class GroupedLinear(nn.Module):
             ):
                 state_dict.update(zip(parts, state_dict.pop(whole), strict=True))
         self._cached = None
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        state_dict.setdefault(f"{prefix}_extra_state", None)  # accelerate drops all but one empty tensor.
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        if metadata.get("assign_to_params_buffers"):
+            for alike in (self._tensors("weight"), self._tensors("bias")):
+                if len({(type(part), part.dtype, part.device) for part in alike}) == 1:
+                    _share_allocations(alike)
 
     def extra_repr(self) -> str:
         return (

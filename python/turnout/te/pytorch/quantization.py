@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,13 +14,24 @@ from turnout.te.common.recipe import Recipe, checked
 from turnout.te.pytorch._recomputation import recall, remember
 from turnout.torch import _private
 
-__all__ = ["autocast", "fp8_autocast", "fp8_model_init", "quantized_model_init"]
+__all__ = [
+    "autocast",
+    "fp8_autocast",
+    "fp8_model_init",
+    "get_default_recipe",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+    "quantized_model_init",
+]
 
 
 class ModelInit(NamedTuple):
     """How a module that is being made is to hold its weights."""
 
-    recipe: str
+    recipe: Recipe
     preserve_high_precision_init_val: bool
 
 
@@ -33,7 +44,7 @@ def _backward_pass() -> int:
 
 
 class _Choice(NamedTuple):
-    recipe: str | None
+    recipe: Recipe | None
     backward_pass: int
 
 
@@ -41,19 +52,24 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.choice = _Choice(None, _NO_PASS)
         self.model_init: ModelInit | None = None
+        self.outer: list[object] = []
 
 
 _state = _State()
 
 
-@contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
-    outer = getattr(_state, name)
-    setattr(_state, name, value)
-    try:
-        yield
-    finally:
-        setattr(_state, name, outer)
+class _Setting(ContextDecorator):
+    """Keeps nothing between its entries, so it can be entered again, within itself or by several threads."""
+
+    def __init__(self, name: str, value: Callable[[], object]) -> None:
+        self._name, self._value = name, value
+
+    def __enter__(self) -> None:
+        _state.outer.append(getattr(_state, self._name))
+        setattr(_state, self._name, self._value())
+
+    def __exit__(self, *error: object) -> None:
+        setattr(_state, self._name, _state.outer.pop())
 
 
 def autocast(
@@ -62,10 +78,12 @@ def autocast(
     recipe: Recipe | None = None,
     amax_reduction_group: object = None,
 ) -> AbstractContextManager[None]:
-    """Modules that are called inside run both their passes by `recipe`, which is MXFP8 by default."""
+    """Modules that are called inside run both their passes by `recipe`, which is MXFP8 by default.
+
+    `amax_reduction_group` has no effect. In TransformerEngine too, it serves `DelayedScaling` alone.
+    """
     require("autocast", "calibrating", calibrating, False)
-    require("autocast", "amax_reduction_group", amax_reduction_group, None)
-    return _using(checked("autocast", "recipe", recipe).name if enabled else None)
+    return _using(checked("autocast", "recipe", recipe) if enabled else None)
 
 
 def fp8_autocast(
@@ -75,8 +93,7 @@ def fp8_autocast(
     fp8_group: object = None,
 ) -> AbstractContextManager[None]:
     """The older name of `autocast`."""
-    require("fp8_autocast", "fp8_group", fp8_group, None)
-    return autocast(enabled, calibrating, fp8_recipe)
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
 def quantized_model_init(
@@ -87,11 +104,25 @@ def quantized_model_init(
     With `preserve_high_precision_init_val`, a weight's `get_high_precision_init_val()` gives the values that
     it was quantized from, on the CPU, until its `clear_high_precision_init_val()`.
     """
-    name = checked("quantized_model_init", "recipe", recipe).name
-    return _setting("model_init", ModelInit(name, preserve_high_precision_init_val) if enabled else None)
+    init = ModelInit(checked("quantized_model_init", "recipe", recipe), preserve_high_precision_init_val)
+    return _Setting("model_init", lambda: init if enabled else None)
 
 
 fp8_model_init = quantized_model_init
+
+
+def get_default_recipe() -> Recipe:
+    """What `autocast` takes when it is given none."""
+    return checked("get_default_recipe", "recipe", None)
+
+
+def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """True, and with `return_reason` an empty reason: every format runs on each of turnout's devices."""
+    return (True, "") if return_reason else True
+
+
+is_bf16_available = is_fp8_block_scaling_available = is_fp8_available
+is_mxfp8_available = is_nvfp4_available = is_fp8_available
 
 
 def current_model_init() -> ModelInit | None:
@@ -99,8 +130,8 @@ def current_model_init() -> ModelInit | None:
     return _state.model_init
 
 
-def _using(recipe: str | None) -> AbstractContextManager[None]:
-    return _setting("choice", _Choice(recipe, _backward_pass()))
+def _using(recipe: Recipe | None) -> AbstractContextManager[None]:
+    return _Setting("choice", lambda: _Choice(recipe, _backward_pass()))
 
 
 def captured_autocast() -> Callable[[], AbstractContextManager[None]]:
@@ -113,8 +144,8 @@ def _choice_holds() -> bool:
     return _backward_pass() in (_NO_PASS, _state.choice.backward_pass)
 
 
-def recipe_for(module: nn.Module) -> str | None:
-    """The `recipe=` for this call of a module's `forward`, which must not be compiled."""
+def recipe_for(module: nn.Module) -> Recipe | None:
+    """The recipe for this call of a module's `forward`, which must not be compiled."""
     recipe = _state.choice.recipe
     if not _choice_holds():
         recipe = recall(module, recipe)

@@ -4,11 +4,17 @@ import torch
 from torch import Tensor
 
 from turnout._rules.options import check_given
-from turnout.te._router_options import check_score_function, map_form, read_choice
+from turnout.te._router_options import RoutingMapFormat, check_score_function, map_form, read_choice
+from turnout.te.pytorch._quantiles import add_to_histogram, check_quantile_balancing
 from turnout.te.pytorch._router_ops import dense_balance_loss, route_dense, router_probabilities
 from turnout.torch._routing import as_rows, by_token, constant, split_total
 
-__all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
+__all__ = [
+    "RoutingMapFormat",
+    "fused_compute_score_for_moe_aux_loss",
+    "fused_moe_aux_loss",
+    "fused_topk_with_score_function",
+]
 
 
 def _like_tokens(rows: Tensor, logits: Tensor) -> Tensor:
@@ -34,14 +40,14 @@ def fused_topk_with_score_function(
 
     `probs` has the shape and type of the logits, and is zero for experts that were not chosen. The map is
     bool [..., E], or with "bitmap_u8" uint8 [..., ceil(E / 8)]. If `topk_indices` is given (int16, int32 or
-    int64 [..., topk]), it is filled by falling key and returned in the map's place. The `qb_` arguments are
-    refused.
+    int64 [..., topk]), it is filled by falling key and returned in the map's place.
+
+    Quantile balancing takes all three `qb_` arguments. For every expert, each token then adds 1 to the bin of
+    `qb_histogram`, int32 [E, bins], that holds the bias at which the expert's key would equal the token's
+    best unchosen key. The bins divide `qb_bin_bounds`, float32 [2], evenly, and the outer two also take what
+    lies beyond.
     """
     operation = "fused_topk_with_score_function"
-    if qb_histogram is not None or qb_bin_bounds is not None or qb_histogram_mode is not None:
-        raise NotImplementedError(
-            f"{operation}: quantile balancing (qb_histogram, qb_bin_bounds, qb_histogram_mode) is unsupported"
-        )
     rows = as_rows(operation, logits)
     check_score_function(operation, score_function)
     form = map_form(operation, routing_map_format)
@@ -62,10 +68,20 @@ def fused_topk_with_score_function(
     score, normalize, num_groups, group_topk = read_choice(
         operation, score_function, topk, use_pre_softmax, num_groups, group_topk, expert_bias is not None
     )
+    if qb_histogram is not None or qb_bin_bounds is not None or qb_histogram_mode is not None:
+        if score != "sigmoid" or expert_bias is None or group_topk is not None or topk >= rows.shape[1]:
+            raise ValueError(
+                f"{operation}: quantile balancing needs 'sigmoid', an expert_bias, no groups and topk below "
+                f"{rows.shape[1]}, got {score_function!r}, {'no' if expert_bias is None else 'a'} bias, "
+                f"group_topk={group_topk} and topk={topk}"
+            )
+        check_quantile_balancing(operation, rows, qb_histogram, qb_bin_bounds, qb_histogram_mode)
     scale = 1.0 if scaling_factor is None else scaling_factor
     probs, routing_map, ids, _ = route_dense(
         rows, topk, score, normalize, scale, constant(expert_bias), num_groups, group_topk, form
     )
+    if qb_histogram is not None and qb_bin_bounds is not None and expert_bias is not None:
+        add_to_histogram(qb_histogram, qb_bin_bounds, rows, expert_bias, ids)
     choice = (
         _like_tokens(routing_map, logits)
         if topk_indices is None
@@ -93,11 +109,12 @@ def fused_moe_aux_loss(
     num_experts: int,
     topk: int,
     coeff: float,
+    deterministic: bool = False,
 ) -> Tensor:
     """The load-balancing loss, a scalar of the type of `probs`.
 
     `probs` is [R, C] and `tokens_per_expert` is [C], with C a multiple of `num_experts`. `total_num_tokens`
-    is an int or an integer scalar on the device.
+    is an int or an integer scalar on the device. The sum has a fixed order whatever `deterministic` says.
     """
     check_given("fused_moe_aux_loss", "coeff", coeff)
     total, total_tensor = split_total("fused_moe_aux_loss", "total_num_tokens", total_num_tokens)
