@@ -16,6 +16,9 @@ def examples(framework):
     for name, text in PAGES.items():
         code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", text))
         for_torch, start, for_jax = code.partition("import jax\n")
-        if program := {"torch": for_torch, "jax": start + for_jax}[framework].strip():
+        found = (
+            {"megatron": code} if "from megatron" in code else {"torch": for_torch, "jax": start + for_jax}
+        )
+        if program := found.get(framework, "").strip():
             programs[name] = program
     return programs

@@ -207,6 +207,11 @@ def product(w=W.mT, **options):
         ),
         (lambda: te.QuantizerFactory.create_set(bwd_dtype=jnp.float8_e5m2), NotImplementedError, "bwd_dtype"),
         (
+            lambda: te.QuantizerFactory.create_set(fp8_recipe=NVFP4BlockScaling(True)),
+            NotImplementedError,
+            "default options",
+        ),
+        (
             lambda: te.QuantizerFactory.create_set(1, te.ScalingMode.DELAYED_TENSOR_SCALING),
             NotImplementedError,
             "scaling_mode",
