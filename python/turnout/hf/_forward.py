@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import use_experts_implementation
 
+from turnout._checkpoints.experts import EXPERT_COUNTS
 from turnout.hf import _private
 from turnout.hf._gates import fused_options, plain_gate_options
 from turnout.hf._weights import Traits, traits_of, weight_of
@@ -27,6 +28,13 @@ def _has_norm(module: Any) -> bool:
 
 
 def sharding_options(module: Any, local_experts: int, ids: Tensor) -> dict[str, Any]:
+    """`total_experts`, if the module is a shard that sees the slots of every rank's experts."""
+    # After an all-to-all each row has one slot, and all of them are local.
+    if not torch.distributed.is_initialized() or ids.shape[-1] == 1:
+        return {}
+    for name in EXPERT_COUNTS:
+        if isinstance(total := getattr(getattr(module, "config", None), name, None), int):
+            return {"total_experts": total} if total > local_experts else {}
     return {}
 
 
