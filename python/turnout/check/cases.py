@@ -156,6 +156,20 @@ def _product_cases() -> Iterator[Case]:
             f"experts, {name}", partial(_experts, **options), arguments, 4 * ROUNDING[dtype], is_product=True
         )
 
+    tolerance = 4 * ROUNDING["bfloat16"]
+    shard = _layer(301, 136, 72, "bfloat16") | {"expert_map": Integers([5, -1, 0, 3, 1, -1, 2, 4])}
+    yield Case(
+        "experts, a mapped shard", partial(_experts, total_experts=8), shard, tolerance, is_product=True
+    )
+    mlp = _layer(460, 136, 72, "bfloat16")
+    del mlp["ids"], mlp["weights"]
+    rows: Inputs = {
+        "rows": mlp.pop("x"),
+        "row_weights": Floats((460,), "bfloat16", 0.5),
+        "group_sizes": Integers([257, 0, 63, 1, 130, 2]),
+    }
+    yield Case("sorted_experts", partial(_product, "sorted_experts"), mlp | rows, tolerance, is_product=True)
+
 
 def _quantized_product_cases() -> Iterator[Case]:
     tolerance = ROUNDING["bfloat16"]
