@@ -2,9 +2,12 @@
 
 #include <dlfcn.h>
 #include <omp.h>
+#include <pthread.h>
 
 #include <filesystem>
+#include <memory>
 #include <semaphore>
+#include <shared_mutex>
 #include <string>
 #include <string_view>
 
@@ -33,6 +36,10 @@ const std::filesystem::path kOwnFolder = []() noexcept {
   return binary.parent_path();
 }();
 
+// Shared by the threads that are inside OpenBLAS. A fork waits for them, or the child would inherit their
+// buffers and locks as taken.
+std::shared_mutex callers;
+
 // Opened on first use, because OpenBLAS starts threads as it loads and GPU users have no need of them.
 class OpenBlas {
  public:
@@ -46,6 +53,8 @@ class OpenBlas {
     find(library, "cblas_sgemm", sgemm);
     find(library, "openblas_set_num_threads", set_num_threads);
     find(library, "openblas_get_num_threads", get_num_threads);
+    // The child's thread has a new id, under which it cannot unlock.
+    pthread_atfork([] { callers.lock(); }, [] { callers.unlock(); }, [] { std::construct_at(&callers); });
   }
 
   void (*sgemm)(int order, int a_order, int b_order, int rows, int cols, int depth, float alpha,
@@ -83,6 +92,7 @@ bool blas_can_read(const Matrix& matrix) {
 
 void blas_multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool accumulate) {
   static OpenBlas blas;
+  const std::shared_lock inside(callers);
   // An OpenMP build of OpenBLAS follows this thread's OpenMP setting instead of its own.
   const int openmp_threads = omp_get_max_threads();
   omp_set_num_threads(1);
