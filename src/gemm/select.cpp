@@ -18,6 +18,9 @@ constexpr std::array kBackends{
 #if TURNOUT_WITH_CUDA
     Backend{"hopper", 90, 90, sm90::takes, sm90::run},
     Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, sm80::run},
+#else
+    // A call on a GPU is rehearsed before it is refused.
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, nullptr},
 #endif
     Backend{"cpu", 0, 0, cpu::takes, cpu::run},
 };
@@ -79,7 +82,7 @@ bool Backend::runs_on(const Card& card) const {
   return capability >= oldest && capability <= newest;
 }
 
-std::span<const Backend> backends() { return kBackends; }
+std::span<const Backend> backends() { return std::span(kBackends).subspan(kWithCuda ? 0 : 1); }
 
 const Backend* select(const Problem& product, const Card& card) {
   if (!pays_whole(product)) return nullptr;
