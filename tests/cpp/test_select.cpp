@@ -46,10 +46,14 @@ std::string choice(const Problem& product, const Card& card) {
   return backend != nullptr ? backend->name : "fallback";
 }
 
-TEST(Select, TheCpuTakesPlainProductsAndLeavesFormatsToTheFallback) {
+TEST(Select, TheCpuTakesPlainProductsAndPackedWeightsWithFewRows) {
   EXPECT_EQ(choice(fprop(100), {}), "cpu");
   EXPECT_EQ(choice(fprop(100, DType::kFloat32, 21), {}), "cpu");
-  EXPECT_EQ(choice(packed(1), {}), "fallback");
+  EXPECT_EQ(choice(packed(256), {}), "cpu");
+  EXPECT_EQ(choice(packed(257), {}), "fallback");
+  Problem dgrad = packed(1);
+  dgrad.kind = Kind::kDgrad;
+  EXPECT_EQ(choice(dgrad, {}), "fallback");
 }
 
 TEST(Select, WideProductsOfManyRowsGetACopy) {

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from turnout.bench.runner import Bench, suite
-from turnout.bench.workloads import Layer, routing, verify
+from turnout.bench.workloads import Layer, expert_weights, normal, quantized_weight, routing, verify
+from turnout.torch import experts
 
 GRANITE = Layer("granite-1b", 2048, 1024, 512, 32, 8)
 
@@ -75,6 +76,31 @@ def whole_model(bench: Bench) -> None:
     bench.require("speed / transformers' default", seconds["grouped_mm"] / seconds["turnout"], at_least=1.35)
 
 
+def _packed_on_cpu(bench: Bench, layer: Layer) -> None:
+    copies = 16
+    x = normal(layer.tokens, layer.hidden, device=bench.device)
+    routes = [routing(layer, bench.device) for _ in range(copies)]
+    plain = expert_weights(layer, bench.device)
+    formats: dict[str, dict[str, Any]] = {name: {"format": name} for name in ("mxfp4", "nvfp4", "mxfp8")}
+    formats["fp8 128x128"] = {"format": "fp8", "block": (128, 128)}
+
+    def forward(w_up: Any, w_down: Any, index: int) -> Tensor:
+        ids, weights = routes[index]
+        return experts(x, ids, weights, w_up, w_down)
+
+    calls = {"bf16": partial(forward, *plain)}
+    for name, options in formats.items():
+        w_up, w_down = (quantized_weight(w, **options) for w in plain)
+        calls[name] = partial(forward, w_up, w_down)
+        verify(name, calls[name](0), forward(w_up.dequantize(x.dtype), w_down.dequantize(x.dtype), 0))
+    seconds = bench.race_in_graphs(calls, copies)
+    table = bench.table("One BF16 token through that layer, by the weights' format", ["ms", "speed / BF16"])
+    for name in calls:
+        table.add(name, 1e3 * seconds[name], seconds["bf16"] / seconds[name])
+    for name in ("mxfp4", "nvfp4"):
+        bench.require(f"T = 1, {name}, speed / BF16", seconds["bf16"] / seconds[name], at_least=1.0)
+
+
 @suite("cpu", on_gpu=False, needs=("transformers",))
 def granite_on_cpu(bench: Bench) -> None:
     layer = GRANITE.shrunk() if bench.tiny else GRANITE
@@ -105,3 +131,4 @@ def granite_on_cpu(bench: Bench) -> None:
         speed = min(seconds["eager"], seconds["grouped_mm"]) / seconds["turnout"]
         table.add(f"T = {tokens}", *(1e3 * seconds[name] for name in names), speed)
         bench.require(f"T = {tokens}, speed / faster peer", speed, at_least=1.0)
+    _packed_on_cpu(bench, replace(layer, tokens=1))

@@ -67,7 +67,11 @@ void compute_tile(const Problem& product, const Tile& tile) {
           ? block(out, tile.rows, tile.cols)
           : buffer.matrix(tile.rows.size, tile.cols.size * (product.multiplies_pairs() ? 2 : 1));
   if (product.b.matrix().rows == 0) fill_zero(accumulators);
-  multiply_segment(product, tile, false, accumulators);
+  if (product.b.quantized != nullptr) {
+    multiply_packed(product, tile, accumulators);
+  } else {
+    multiply_segment(product, tile, false, accumulators);
+  }
   if (product.adds_second()) multiply_segment(product, tile, true, accumulators);
   finish_tile(product, tile, accumulators);
 }
