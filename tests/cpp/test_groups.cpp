@@ -60,7 +60,7 @@ TEST(PortableSchedule, TeamsTakeEachTileOnce) {
 TEST(CpuSchedule, SplitCoversARangeWithinTheLimit) {
   for (int64_t size = 0; size < 1200; ++size) {
     int64_t next = 5;
-    for (const cpu::Range part : cpu::split({5, size}, 256, 128)) {
+    for (const Range part : cpu::split({5, size}, 256, 128)) {
       ASSERT_EQ(part.begin, next);
       ASSERT_TRUE(part.size > 0 && part.size <= 256 && (part.begin - 5) % 128 == 0);
       next = part.end();

@@ -63,6 +63,22 @@ TEST(Select, WideProductsOfManyRowsGetACopy) {
   EXPECT_TRUE(gathers_in_loader({}, fprop(1000, DType::kBFloat16, kWidth, 1800)));
 }
 
+TEST(Select, AWgradOfFewRowsGetsACopy) {
+  for (const int rows : {16, 4096}) {
+    Problem wgrad = fprop(rows);
+    wgrad.kind = Kind::kWgrad;
+    EXPECT_EQ(gathers_in_loader(kGpu, wgrad), rows > 16);
+  }
+}
+
+TEST(Select, OnlyAShardCutsItsBatchAndOnlyWhileThePartsHaveRows) {
+  constexpr int64_t kRowBytes = 18 << 10;
+  EXPECT_EQ(parts_of_batch({.count = 8, .rows = 1 << 18}, kRowBytes), 1);
+  EXPECT_EQ(parts_of_batch({.count = 8, .rows = 1 << 18, .all_groups = 16}, kRowBytes), 2);
+  EXPECT_EQ(parts_of_batch({.count = 8, .rows = 1 << 18, .all_groups = 256}, kRowBytes), 4);
+  EXPECT_EQ(parts_of_batch({.count = 8, .rows = 1 << 18, .all_groups = 256}, 1024), 1);
+}
+
 class SelectOnGpu : public testing::TestWithParam<int> {
  protected:
   void SetUp() override {
@@ -86,6 +102,9 @@ TEST_P(SelectOnGpu, WeightsStayPackedForFewRows) {
   EXPECT_EQ(choice(packed(256), card), best);
   EXPECT_EQ(choice(packed(257), card), "fallback");
   Problem product = packed(257);
+  product.groups.all_groups = int64_t{2} * kExperts;
+  EXPECT_EQ(choice(product, card), best);
+  product.groups.all_groups = 0;
   product.batch_invariant = true;
   EXPECT_EQ(choice(product, card), best);
   product.by_recipe = true;

@@ -15,10 +15,11 @@ from tests.pytorch.checks import FLOAT_TYPES, assert_close
 from tests.pytorch.contract.problem import Case, limited, place
 from tests.pytorch.contract.quant import SCHEMES
 from tests.pytorch.contract.table import OPERATIONS
+from tests.pytorch.experts_reference import random_layer
 from tests.pytorch.quant_reference import assert_same, uneven
 from tests.pytorch.quantized_reference import FORMATS, exact, grouped_product, quantize_weight
 from turnout import _C
-from turnout.torch import quantize, ragged_gather, split_quantize
+from turnout.torch import experts, quantize, ragged_gather, sorted_experts, split_quantize
 from turnout.torch._operands import quantized_fields
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -62,8 +63,8 @@ def check(name, device, *, options=None, **shape):
 def routers(device):
     """Each size of the register kernel's tile with each of its paths, and then the general kernel."""
     shapes = [(64, 4), (128, 8), (256, 8), (200, 17), (512, 10), (1000, 20), (40, 33), (1100, 3)]
-    for (experts, k), dtype in zip(shapes, itertools.cycle(FLOAT_TYPES)):
-        run = functools.partial(check, device=device, tokens=70, experts=experts, k=k, dtype=dtype)
+    for (count, k), dtype in zip(shapes, itertools.cycle(FLOAT_TYPES)):
+        run = functools.partial(check, device=device, tokens=70, experts=count, k=k, dtype=dtype)
         run("route", options={"score": "softmax_topk", "bias": False})
         run("route", options={"score": "sigmoid"})
         run("route", options={"score": "softmax", "normalize": False}, tokens=5)
@@ -167,7 +168,7 @@ def accumulated_gradients(device):
 
 
 def quantized_operands(device):
-    """Few rows leave the weights packed, and more than 256 for each expert widen them."""
+    """Few rows leave the weights packed, and more than 256 for each expert dequantize them first."""
     for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (600, 256)]):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
@@ -221,6 +222,19 @@ def recipes(device):
         check(names[0], device, width=43, inner=21, options={"recipe": recipe})
         with limited(sms=4):
             check(names[0], device, tokens=700, width=272, inner=272, experts=2, options={"recipe": recipe})
+
+
+def sorted_rows(device):
+    """Results that are weighted in the product, and with FP8 in a pass of its own."""
+    check("experts-mapped", device, tokens=100)
+    for dtype in FLOAT_TYPES:
+        check("sorted_experts", device, dtype=dtype, options={"row_weights": True, "weight_inputs": False})
+        layer = random_layer(device, tokens=40, d=64, n=32, experts=1, k=1, dtype=dtype)
+        x, ids, weights = (layer.pop(name) for name in ("x", "ids", "weights"))
+        sizes = torch.tensor([len(x)]).to(device)
+        with filled_with_nan(True):
+            got = sorted_experts(x, sizes, **layer, row_weights=weights[:, 0], recipe="fp8_block")
+            assert torch.equal(got, experts(x, torch.zeros_like(ids), weights, **layer, recipe="fp8_block"))
 
 
 def batches(device):
@@ -289,6 +303,7 @@ PRODUCTS = [
     quantized_operands,
     two_quantized_operands,
     recipes,
+    sorted_rows,
     batches,
     corrupt_groups,
     corrupt_offsets,

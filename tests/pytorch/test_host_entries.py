@@ -6,6 +6,7 @@ The table in contract/ holds `sorted_experts` and `expert_map` to the rules that
 import pytest
 import torch
 
+from turnout import _C
 from turnout.torch import dispatch, experts, plan, sorted_experts
 
 from .checks import opcheck_calls
@@ -37,6 +38,7 @@ def as_sorted(x, ids, weights, w_up, w_down, **options):
         {"total_experts": 32},
         {"recipe": "mxfp8"},
         {"recipe": "fp8_block", "weight_inputs": True},
+        {"recipe": "fp8_block"},
         {"format": "nvfp4"},
     ],
     ids=str,
@@ -65,6 +67,19 @@ def test_a_shard_keeps_every_slot_however_few_it_expects(device, tokens, first):
     )
     for name in want:
         assert relative_error(got[name], want[name].double()) < 2**-7, name
+
+
+def test_a_shard_takes_a_large_batch_in_parts_with_the_same_bits(device):
+    """The scratch for all of these slots would be 550 MiB."""
+    layer = layer_of(device, tokens=4401, d=2048, n=8, experts=2, k=1)
+    layer |= {"ids": torch.randint(128, (4401, 32)).to(device), "weights": torch.rand(4401, 32).to(device)}
+    layer["ids"][-3:] = 1
+    out = torch.empty_like(layer["x"])
+    fields = layer | {"out": out, "batch_invariant": True}
+    whole, in_parts = (_C.experts.workspace_bytes(**fields, total_experts=total) for total in (0, 128))
+    assert in_parts < 0.51 * whole
+    experts(**fields, total_experts=128)
+    assert torch.equal(out, experts(**layer, batch_invariant=True))
 
 
 @pytest.mark.parametrize(

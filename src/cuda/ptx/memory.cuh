@@ -30,13 +30,17 @@ __device__ __forceinline__ void st_shared_v2(uint32_t address, float2 value) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(value.x), "f"(value.y) : "memory");
 }
 
-// Copies the 16 bytes at start + row * row_bytes, or zeros, and has L2 fetch the 256 bytes around them.
-__device__ __forceinline__ void cp_async_row_chunk(uint32_t target, const void* start, uint32_t row,
-                                                   uint32_t row_bytes, bool exists) {
+__device__ __forceinline__ const void* mad_wide(uint32_t row, uint32_t row_bytes, const void* start) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(row), "r"(row_bytes));
+  return start;
+}
+
+// Copies 16 bytes, or zeros, and has L2 fetch the 256 bytes around them.
+__device__ __forceinline__ void cp_async_or_zero(uint32_t target, const void* source, bool exists) {
   asm volatile(
-      "{ .reg .pred zero; .reg .b64 source; setp.eq.u32 zero, %4, 0; mad.wide.u32 source, %2, %3, %1;"
-      " cp.async.cg.shared.global.L2::256B [%0], [source], 16, zero; }" ::"r"(target),
-      "l"(start), "r"(row), "r"(row_bytes), "r"(uint32_t{exists})
+      "{ .reg .pred zero; setp.eq.u32 zero, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zero; "
+      "}" ::"r"(target),
+      "l"(source), "r"(uint32_t{exists})
       : "memory");
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/call.h"
 #include "gemm/batched/plan.h"
+#include "gemm/groups.h"
 
 namespace turnout::gemm::batched {
 

@@ -5,16 +5,14 @@
 #include <cstdint>
 
 #include "core/matrix.h"
-#include "gemm/cpu/blocks.h"
+#include "gemm/range.h"
 #include "quant/layout.h"
 
 namespace turnout::gemm::batched {
 
-using cpu::Range;
-
 inline MatrixStack window(const MatrixStack& stack, Range batches, Range rows, Range cols) {
   if (!stack) return {};
-  return {cpu::block(stack[batches.begin], rows, cols), batches.size, stack.stride};
+  return {block(stack[batches.begin], rows, cols), batches.size, stack.stride};
 }
 
 // A factor. A *line* is what one row or column of the result reads of it, and *depth* runs along the sum.

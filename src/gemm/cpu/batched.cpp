@@ -25,7 +25,7 @@ void sum_tile(const Product& product, const cpu::Tile& tile, const Matrix& accum
   for (const Range depth : cpu::split({0, product.depth()}, cpu::kMaxDepth, kDotColumns)) {
     const Matrix left = floats_of(product.left, batch, tile.rows, depth, left_buffer);
     if (streams) {
-      const Matrix right = cpu::block(product.right.matrices()[batch], tile.cols, depth);
+      const Matrix right = block(product.right.matrices()[batch], tile.cols, depth);
       cpu::stream_multiply(left, right.transposed(), accumulators);
     } else {
       const Matrix right = floats_of(product.right, batch, tile.cols, depth, right_buffer);

@@ -5,22 +5,12 @@
 #include <vector>
 
 #include "gemm/operands.h"
+#include "gemm/range.h"
 
 namespace turnout::gemm::cpu {
 
-struct Range {
-  int64_t begin = 0;
-  int64_t size = 0;
-
-  int64_t end() const { return begin + size; }
-};
-
 // The fewest parts of at most `limit`, about equal and each but the last a multiple of `multiple`.
 std::vector<Range> split(Range whole, int64_t limit, int64_t multiple = 1);
-
-inline Matrix block(const Matrix& matrix, Range rows, Range cols) {
-  return matrix.columns(cols.begin, cols.size).transposed().columns(rows.begin, rows.size).transposed();
-}
 
 // Float32 memory that a thread keeps from one tile to the next.
 class Buffer {

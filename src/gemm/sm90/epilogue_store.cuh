@@ -10,7 +10,7 @@ namespace turnout::gemm::sm90 {
 template <bool kTransposed, bool kMayAccumulate, int kColumns>
 __device__ __forceinline__ void store_floats(const Params& params, const Strip& strip,
                                              const Accumulators<kColumns>& accumulators, float* matrix) {
-  constexpr int kBatch = 16;
+  constexpr int kBatch = kTransposed ? 8 : 16;
   const int row = lane_index() / 4;
   const int column = strip.column + lane_index() % 4 * 2;
   const int64_t row_stride = kTransposed ? 1 : params.out.first.row_stride;

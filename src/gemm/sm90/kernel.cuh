@@ -22,12 +22,13 @@ namespace turnout::gemm::sm90 {
 
 inline constexpr int kProducerWarps = 2 + kGatherWarps;
 inline constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
-inline constexpr int kProducerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
 static_assert(sizeof(SharedMemory) <= 227 * 1024);
 
 template <bool kWgrad, bool kBKMajor, typename Multiplier>
 __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
+  // A wgrad's gathering warps hold the addresses of a whole step, and its epilogue needs few registers.
+  constexpr int kConsumerRegisters = kWgrad && !Multiplier::kScaled ? 216 : 232;
+  constexpr int kProducerRegisters = 3 * 168 - 2 * kConsumerRegisters;
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     prefetch_maps(params);

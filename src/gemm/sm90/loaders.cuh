@@ -146,24 +146,31 @@ struct BoxRows {
   }
 };
 
-// Copies 64 columns of at least `rows` of 64 tokens into a box, swizzled as TMA would.
-__device__ __forceinline__ void gather_box(const Matrix& source, const auto& tokens, int first_column,
-                                           uint32_t box, int rows) {
-  const int chunk = lane_index() % 8;
-  const int row = lane_index() / 8;
-  const int column = first_column + 8 * chunk;
-  const uint32_t token_limit = column < source.cols ? INT32_MAX : 0;
-  const uint16_t* start = static_cast<const uint16_t*>(source.data) + column;
-  const auto row_bytes = static_cast<uint32_t>(2 * source.row_stride);
-  const uint32_t targets[2] = {box + row * 128 + (chunk ^ row) * 16,
-                               box + (row + 4) * 128 + (chunk ^ (row + 4)) * 16};
-#pragma unroll
-  for (int i = 0; i < kRowsPerLane; ++i) {
-    if (i > 0 && (i & (i - 1)) == 0 && 4 * i >= rows) break;
-    const uint32_t token = tokens[i];
-    ptx::cp_async_row_chunk(targets[i % 2] + i / 2 * 1024, start, token, row_bytes, token < token_limit);
+// A lane's 16-byte chunks of a box of 64 tokens, from a column on. They are swizzled as TMA would.
+class BoxChunks {
+ public:
+  __device__ __forceinline__ BoxChunks(const Matrix& source, int first_column)
+      : start_(static_cast<const uint16_t*>(source.data) + first_column + 8 * chunk()),
+        row_bytes_(static_cast<uint32_t>(2 * source.row_stride)),
+        exist_(first_column + 8 * chunk() < source.cols) {}
+
+  __device__ __forceinline__ static int row(int i) { return lane_index() / 8 + 4 * i; }
+  // Whether the source has this lane's columns.
+  __device__ __forceinline__ bool exist() const { return exist_; }
+  __device__ __forceinline__ const void* source(uint32_t token) const {
+    return ptx::mad_wide(token, row_bytes_, start_);
   }
-}
+  __device__ __forceinline__ static uint32_t target(uint32_t box, int i) {
+    return box + row(i % 2) * 128 + (chunk() ^ row(i % 2)) * 16 + i / 2 * 1024;
+  }
+
+ private:
+  __device__ __forceinline__ static int chunk() { return lane_index() % 8; }
+
+  const uint16_t* start_;
+  uint32_t row_bytes_;
+  bool exist_;
+};
 
 // A warp fills one box of A in every stage. The barrier, on which each lane arrives once its copies have
 // landed, is all that orders them before the wgmmas.
@@ -171,17 +178,22 @@ template <bool kFewRows = false, bool kInOrder = false>
 __device__ __forceinline__ void gather_tile(const Params& params, const Tile& tile, int box,
                                             StagePipeline& stage) {
   const bool needed = box * kBoxSide < tile.height;
-  const BoxRows rows = BoxRows::slots<kInOrder>(params, tile.m + box * kBoxSide, tile.end).tokens(params);
+  const BoxRows slots = BoxRows::slots<kInOrder>(params, tile.m + box * kBoxSide, tile.end);
+  const BoxRows rows = kInOrder ? slots : slots.tokens(params);
   uint32_t tokens[kRowsPerLane];
 #pragma unroll
   for (int i = 0; i < kRowsPerLane; ++i) tokens[i] = rows[i];
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step, stage.advance()) {
-    const int column = StepAlongK(params, tile, step).in_a;
+    const BoxChunks chunks(params.gathered, StepAlongK(params, tile, step).in_a);
+    const uint32_t token_limit = chunks.exist() ? INT32_MAX : 0;
     stage.wait_until_empty();
-    if (needed)
-      gather_box(params.gathered, tokens, column, stage.box(box),
-                 kFewRows ? tile.height - box * kBoxSide : kBoxSide);
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane && needed; ++i) {
+      if (kFewRows && i > 0 && (i & (i - 1)) == 0 && 4 * i >= tile.height - box * kBoxSide) break;
+      ptx::cp_async_or_zero(chunks.target(stage.box(box), i), chunks.source(tokens[i]),
+                            tokens[i] < token_limit);
+    }
     ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
   }
 }
@@ -192,6 +204,7 @@ __device__ __forceinline__ void gather_wgrad_tile(const Params& params, const Ti
                                                   StagePipeline& stage) {
   constexpr int kAhead = 4;
   const bool needed = box * kBoxSide < tile.height;
+  const BoxChunks chunks(params.gathered, tile.m + box * kBoxSide);
   BoxRows slots[kAhead] = {};
 #pragma unroll 1
   for (int first = -kAhead; first < tile.steps; first += kAhead) {
@@ -202,9 +215,16 @@ __device__ __forceinline__ void gather_wgrad_tile(const Params& params, const Ti
       slots[i] = BoxRows::slots(params, tile.begin + (first + kAhead + i) * kTileK, tile.end);
     }
 #pragma unroll 1
-    for (int left = first < 0 ? 0 : min(tile.steps - first, kAhead); left > 0; --left, stage.advance()) {
+    for (int step = max(first, 0); step < min(first + kAhead, tile.steps); ++step, stage.advance()) {
+      // With an address of its own, no copy waits for the one before it to have read its registers.
+      const void* sources[kRowsPerLane];
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane; ++i) sources[i] = chunks.source(tokens[0][i]);
+      const int rows = chunks.exist() ? tile.end - tile.begin - step * kTileK - chunks.row(0) : 0;
       stage.wait_until_empty();
-      if (needed) gather_box(params.gathered, tokens[0], tile.m + box * kBoxSide, stage.box(box), kBoxSide);
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane && needed; ++i)
+        ptx::cp_async_or_zero(chunks.target(stage.box(box), i), sources[i], 4 * i < rows);
       ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
 #pragma unroll
       for (int i = 1; i < kAhead; ++i) tokens[i - 1] = tokens[i];

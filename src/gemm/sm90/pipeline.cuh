@@ -152,11 +152,12 @@ class TileQueue {
   // Calls body(tile) for those of the next product.
   template <typename Body>
   __device__ __forceinline__ void for_each(Body&& body) {
-    for (bool more = true; more; release()) {
-      const Tile tile = wait();
-      more = tile.steps != Tile::kNoMore;
-      if (more) body(tile);
+    for (Tile tile = wait(); tile.steps != Tile::kNoMore; tile = wait()) {
+      body(tile);
+      release();
     }
+    // A cluster runs one product, and its first block may be about to leave.
+    if (params_.tiling.cluster == 1) release();
   }
 
  private:

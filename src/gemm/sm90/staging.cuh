@@ -39,10 +39,10 @@ class RowWeights {
   // When the tile begins, and when the tile before it is done with.
   __device__ __forceinline__ void begin(const RowSlots& slots, const Strip& strip) {
     const int row = lane_index() % kWarpRows;
-    slot_ = slots.weights && row < strip.rows ? slots.order[strip.row + row] : -1;
+    slot_ = slots.weights && strip.group >= 0 && row < strip.rows ? slots.order[strip.row + row] : -1;
   }
   __device__ __forceinline__ void prepare(const RowSlots& slots) {
-    if (slot_ >= 0) weight_ = slots.weights.load_float(slot_ / slots.k, slot_ % slots.k);
+    weight_ = slot_ >= 0 ? slots.weights.load_float(slot_ / slots.k, slot_ % slots.k) : 1.0F;
   }
 
   // For the whole warp.
