@@ -409,3 +409,17 @@ def test_quantized_weights_train_move_and_save(device):
 def test_what_is_unsupported_or_wrong_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_a_state_dict_outlives_share_memory(convert):
+    layer = make().float() if convert else make()
+    want, state = copy.deepcopy(layer.state_dict()), layer.state_dict()
+    assert state["weight1"].data_ptr() == layer.weight1.data_ptr()
+    layer.share_memory()
+    # These would take the place of freed memory.
+    fillers = [torch.full((3, N, width), 7.0).to(layer.weight0.dtype) for width in (K, 1) * 50]
+    assert all(torch.equal(state[key], want[key]) for key in want)
+    assert state["weight0"].data_ptr() not in [filler.data_ptr() for filler in fillers]
+    assert layer.weight1.is_shared()
+    assert layer.state_dict()["weight1"].data_ptr() == layer.weight1.data_ptr()

@@ -1,5 +1,6 @@
 """TransformerEngine has a tensor for each group, and the kernels take one for all of them."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -20,6 +21,29 @@ def joined_view(parts: Sequence[Tensor]) -> Tensor | None:
     return first.detach().as_strided((len(parts), *first.shape), (first.numel(), *first.stride()))
 
 
+def _on_storage(like: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
+
+
+def lendable(new: Tensor) -> Tensor:
+    """A new tensor that nothing else refers to, made ready for `in_own_storage`.
+
+    `share_memory_`, which sending a tensor to a process calls too, frees the memory of a CPU storage under
+    any slices of it. So the memory is left with a hidden owner, which lives as long as its slices do.
+    """
+    if type(new) is not Tensor or not new.is_cpu or not new.is_contiguous() or new.nbytes == 0:
+        return new
+    owner = new.untyped_storage()
+    storage = owner[:]
+    vars(storage)["_owner"] = weakref.ref(owner)
+    return _on_storage(new, storage)
+
+
+def _owner_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    owner = vars(storage).get("_owner", lambda: None)()
+    return owner if owner is not None and owner.data_ptr() == storage.data_ptr() else storage
+
+
 def in_own_storage(part: Tensor) -> Tensor:
     """The same memory and version counter, in a storage that holds nothing else.
 
@@ -30,8 +54,7 @@ def in_own_storage(part: Tensor) -> Tensor:
     if not is_plain or not 0 < part.nbytes < part.untyped_storage().nbytes():
         return part
     start, alone = int(part.storage_offset()) * part.itemsize, part.detach()
-    storage = part.untyped_storage()[start : start + part.nbytes]
-    alone.data = part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+    alone.data = _on_storage(part, _owner_of(part.untyped_storage())[start : start + part.nbytes])
     return alone
 
 

@@ -15,7 +15,7 @@ from turnout.te.common.recipe import Recipe
 from turnout.te.pytorch._grouped_linear_ops import Call, GroupedLinearFunction
 from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
 from turnout.te.pytorch._quantized_weight import QuantizedWeight, weight_format
-from turnout.te.pytorch._stacking import in_own_storage, stacked
+from turnout.te.pytorch._stacking import in_own_storage, joined_view, lendable, stacked
 from turnout.te.pytorch.quantization import recipe_for
 from turnout.torch import Quantized, _private
 from turnout.torch._arguments import as_integer, check_tensor
@@ -52,8 +52,8 @@ def _share_allocations(parts: list[Any]) -> None:
         for name, whole in QuantizedWeight.join(parts)._buffers.items():
             for part, buffer in zip(parts, whole, strict=True):
                 setattr(part, name, buffer)
-    elif len(parts) > 1 and type(parts[0]) is nn.Parameter:
-        for part, values in zip(parts, stacked(parts, parts[0].ndim + 1), strict=True):
+    elif len(parts) > 1 and type(parts[0]) is nn.Parameter and joined_view(parts) is None:
+        for part, values in zip(parts, lendable(torch.stack([p.detach() for p in parts])), strict=True):
             part.data = values
 
 
@@ -143,7 +143,8 @@ class GroupedLinear(nn.Module):
     def _make_parameters(self, device: torch.device, dtype: torch.dtype | None) -> None:
         """Each kind is one allocation, which the kernels read in place."""
         shape = (self.num_gemms, self.out_features, self.in_features)
-        values = self._draw(torch.empty(shape, device=device, dtype=dtype))
+        values = torch.empty(shape, device=device, dtype=dtype)
+        values = self._draw(values if self.single_grouped_weight else lendable(values))
         weights = new_weights(_NAME, values, per_group=not self.single_grouped_weight)
         axis = int(self.parallel_mode == "row")
         for name, weight in zip(self._names("weight"), weights, strict=True):
@@ -151,7 +152,7 @@ class GroupedLinear(nn.Module):
             self.register_parameter(name, weight)
         biases = values.new_zeros(shape[:2] if self.use_bias else (self.num_gemms, 0))
         for name, bias in zip(
-            self._names("bias"), [biases] if self.single_grouped_bias else biases, strict=True
+            self._names("bias"), [biases] if self.single_grouped_bias else lendable(biases), strict=True
         ):
             setattr(self, name, nn.Parameter(bias) if self.use_bias else bias)
         if self._deferred is not None:
