@@ -325,6 +325,17 @@ def test_compiles_whole(checkpointed):
     assert torch.equal(layer.selection_bias, twin.selection_bias)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_compiled_layer_counts_the_load_once(reentrant):
+    layer, x = small(track_load=True), torch.randn(9, 32, requires_grad=True)
+    layer(x)
+    want = layer.expert_load(reset=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    checkpoint(compiled, x, use_reentrant=reentrant).sum().backward()
+    assert want.sum() == 9 * layer.k
+    assert torch.equal(layer.expert_load(), want)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

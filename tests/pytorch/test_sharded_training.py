@@ -410,8 +410,10 @@ def test_a_spread_layer_can_be_copied(ranks):
     ranks.run(copies)
 
 
-def bias_under_fsdp1(_, start):
+def bias_under_fsdp1(_, start, moved):
     layer = small(selection_bias=True)
+    if moved:  # As `device_id` moves a buffer, before `sync_module_states` writes rank 0's values to it.
+        layer.selection_bias.data = layer.selection_bias.clone()
     layer.selection_bias.fill_(start)
     half = fsdp.MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.bfloat16)
     model = fsdp1(layer, mixed_precision=half)
@@ -423,9 +425,9 @@ def bias_under_fsdp1(_, start):
     assert_close(model.state_dict()["selection_bias"], want)
 
 
-@pytest.mark.parametrize("start", [1.0, 1.003])
-def test_the_bias_stays_float32_under_fsdp1(ranks, start):
-    ranks.run(bias_under_fsdp1, start)
+@pytest.mark.parametrize(("start", "moved"), [(1.0, False), (1.003, False), (1.003, True)])
+def test_the_bias_stays_float32_under_fsdp1(ranks, start, moved):
+    ranks.run(bias_under_fsdp1, start, moved)
 
 
 def mixed_precision(_):

@@ -4,6 +4,20 @@ import torch
 from torch import Tensor
 
 from turnout.torch import _private
+from turnout.torch._operator import Library, Operator, is_real
+
+
+def _is_recomputing() -> bool:
+    """A checkpoint's second forward pass runs inside a backward pass."""
+    return bool(_private.current_graph_task_id() != -1)
+
+
+@Operator
+def _unless_recomputing(library: Library, counts: Tensor) -> Tensor:
+    """Lets compiled code ask each time it runs. A CUDA graph may replay in either pass, so it counts."""
+    if not is_real(library) or (counts.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return counts.clone()
+    return torch.zeros_like(counts) if _is_recomputing() else counts.clone()
 
 
 class Load:
@@ -21,9 +35,8 @@ class Load:
         return self.counts
 
     def add(self, counts: Tensor) -> None:
-        """Count a forward pass, unless it is a checkpoint's second, which runs inside a backward pass.
-
-        A compiled layer cannot tell. It counts every pass twice, and the same experts are above the mean.
-        """
-        if torch.compiler.is_compiling() or _private.current_graph_task_id() == -1:
+        """Count a forward pass, unless it is a checkpoint's second."""
+        if torch.compiler.is_compiling():
+            self.on(counts.device).add_(_unless_recomputing(counts))
+        elif not _is_recomputing():
             self.on(counts.device).add_(counts)

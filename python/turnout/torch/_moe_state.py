@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from turnout.torch._load import Load
 from turnout.torch._sharding import Sharding, is_dtensor
-from turnout.torch._wrappers import PER_EXPERT, watch
+from turnout.torch._wrappers import PER_EXPERT, after_fsdp1_wraps, watch
 
 ROUTER = ("router_weight", "router_bias")
 
@@ -41,13 +41,18 @@ class MoEState(nn.Module):
             exact = exact.to(bias.device)
             return exact.where(exact.to(bias.dtype) == bias, bias.float())  # Keeps what was written since.
 
+    def _note_bias(self) -> None:
+        self.selection_bias = self.selection_bias  # Sets `_exact_bias`.
+
     def _watch_wrappers(self) -> None:
+        if self.selection_bias is not None:
+            after_fsdp1_wraps(self, MoEState._note_bias)
         if self._sharding.group is not None and self._sharding.ranks > 1:
             watch(self, self._sharding.group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.selection_bias = self.selection_bias  # Notes `_exact_bias`.
+        self._note_bias()
         self._watch_wrappers()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,11 +1,12 @@
-"""Refuses data parallelism among the ranks that a layer's experts are spread over.
+"""Notices when DDP or FSDP1 wraps a layer, which neither announces.
 
-Its wrappers take the parameters of all ranks for copies, and would overwrite or average different experts.
+They take the parameters of all ranks for copies, and would overwrite or average different experts. So they
+are refused among the ranks that a layer's experts are spread over.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 PER_EXPERT = ("up_weight", "down_weight", "up_bias", "down_bias")
 
 _spread_layers: "weakref.WeakKeyDictionary[nn.Module, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
+_after_fsdp1: "weakref.WeakKeyDictionary[nn.Module, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
 
 
 def check_apart(wrapper: str, group: "dist.ProcessGroup", replicas: Iterable["dist.ProcessGroup"]) -> None:
@@ -34,6 +36,12 @@ def watch(layer: nn.Module, group: "dist.ProcessGroup") -> None:
     _spread_layers[layer] = group
 
 
+def after_fsdp1_wraps(layer: nn.Module, call: Callable[[Any], None]) -> None:
+    """Have `call(layer)` run once FSDP1 has moved and synchronized the buffers, and before it casts them."""
+    _install_hook()
+    _after_fsdp1[layer] = call
+
+
 @functools.cache
 def _install_hook() -> None:
     nn.modules.module.register_module_module_registration_hook(_check_parent)
@@ -44,6 +52,8 @@ def _check_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None
         _check_ddp(parent, child)
     elif name == "_fsdp_wrapped_module":
         _check_fsdp1(vars(parent))
+        for layer, call in _after_fsdp1.items():
+            call(layer)
 
 
 def _check_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
