@@ -3,7 +3,7 @@
 Unquantized products are each other's derivatives, so their gradients of any order work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from turnout._rules.batched import (
 )
 from turnout.torch import _private
 from turnout.torch._operands import operand_of, quantized_fields
-from turnout.torch._operator import Library
+from turnout.torch._operator import Library, choose_route, run
 from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
 from turnout.torch._training import precision_fields, refuse_create_graph
 from turnout.torch.quant import quantize
@@ -75,14 +75,14 @@ def uses_native_mxfp8(data: Tensor, both_quantized: bool) -> bool:
     return switches.native_mxfp8 and data.is_cuda and both_quantized
 
 
-def _as_stored(factor: Factor, swizzled: bool) -> tuple[Tensor, Tensor | None, Coding]:
-    """A quantized `factor` has one copy."""
+def _as_stored(factor: Factor, axis: int, swizzled: bool) -> tuple[Tensor, Tensor | None, Coding]:
+    """For a product that sums over the axis -1 or -2 of its matrices."""
     if isinstance(factor, Tensor):
         if _has_rows(factor):
             return factor, None, Coding()
         turned = factor.mT
         return (turned, None, Coding(True)) if _has_rows(turned) else (factor.contiguous(), None, Coding())
-    factor, side = factor.swizzle() if swizzled else factor, side_along(factor, -1)
+    factor, side = factor.swizzle() if swizzled else factor, side_along(factor, axis)
     data = batches_first(factor._buffers[f"{side}_data"], factor.batch_dim or 0)
     coding = Coding(factor.transposed, factor.format, factor.swizzled, side == "col")
     return data if _has_rows(data) else data.contiguous(), factor._buffers[f"{side}_scale"], coding
@@ -107,8 +107,8 @@ def _multiply(
         out.copy_(packed)
         return
     native = uses_native_mxfp8(out, isinstance(left, Quantized) and isinstance(right, Quantized))
-    b, b_scale, b_coding = _as_stored(left, native)
-    a, a_scale, a_coding = _as_stored(right, native)
+    b, b_scale, b_coding = _as_stored(left, -1, native)
+    a, a_scale, a_coding = _as_stored(right, -2, native)
     fields = product_fields(_placement(b), b_coding, _placement(a), a_coding, _placement(out))
     if add:
         fields.update(c=out, ldc=fields["ldd"], stride_c=fields["stride_d"], beta=1.0)
@@ -131,6 +131,20 @@ def _order_of(matrices: Tensor) -> list[int]:
     return order
 
 
+def _new_product(
+    library: Library,
+    x: Factor,
+    w: Factor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    order: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    out = torch.empty_permuted(shape, list(order), dtype=dtype, device=x.device)
+    _multiply(library, x, w, out, bias)
+    return out
+
+
 @RecordOperator
 def _batched_gemm(
     library: Library,
@@ -143,9 +157,7 @@ def _batched_gemm(
 ) -> Tensors:
     """Beside its quantized form, "x" or "w" only receives a gradient. "kept_x" and "kept_w" are passed on."""
     x, w = operand_of("x", tensors, options), operand_of("w", tensors, options)
-    out = torch.empty_permuted(shape, list(order), dtype=dtype, device=x.device)
-    _multiply(library, x, w, out, tensors.get("bias"))
-    return {"out": out}
+    return {"out": _new_product(library, x, w, tensors.get("bias"), shape, order, dtype)}
 
 
 def _batched_gemm_add(library: Library, tensors: Tensors, options: Options, out: Tensor) -> Tensors:
@@ -165,6 +177,10 @@ def _shape_of(factor: Factor) -> tuple[int, ...]:
         return factor.shape
     layout = factor._layout
     return layout.parts, *((layout.cols, layout.rows) if factor.transposed else (layout.rows, layout.cols))
+
+
+def _tensors_of(factor: Factor) -> Iterable[Tensor]:
+    return (factor,) if isinstance(factor, Tensor) else factor._buffers.values()
 
 
 def product(
@@ -195,6 +211,11 @@ def product(
             _put("kept_x", x, -2, tensors, options)
         if needs_x:
             _put("kept_w", w, -1, tensors, options)
+    # A plain eager call needs no record, unless that saves swizzling a copy which the product does not read.
+    if not (needs_x or needs_w or switches.native_mxfp8):
+        held = (*_tensors_of(x), *_tensors_of(w), bias, main_grad, anchor)
+        if choose_route("batched_gemm", held) == "direct":
+            return run(_new_product, (x, w, bias, shape, order, dtype))
     _put("x", x, -1, tensors, options)
     _put("w", w, -2, tensors, options)
     return _batched_gemm(tensors, options, shape, order, dtype, main_grad)["out"]

@@ -46,8 +46,11 @@ def _call(
 
 def _experts(library: Library, layer: Tensors, options: Options, training: bool) -> Tensors:
     x = layer["x"]
-    allocate, (rows, width) = allocator(library, x), x.shape
-    results = {"out": allocate((rows, width), (width, 1), x.dtype)}
+    allocate, (rows, width), dtype = allocator(library, x), x.shape, x.dtype
+    results = {"out": allocate((rows, width), (width, 1), dtype)}
+    if not training and dtype is not torch.float32 and "ids" in layer:  # Decoding needs nothing of `_call`.
+        library.experts(layer, options, results)
+        return results
     if training:
         shape = layer["ids"].numel() if "ids" in layer else rows, _preactivation_width(layer, options)
         results["preactivation"] = allocate(shape, (shape[1], 1), x.dtype)

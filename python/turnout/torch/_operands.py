@@ -41,6 +41,10 @@ def put_weight(operation: str, name: str, w: Tensor | Quantized, tensors: Tensor
         return
     if not isinstance(w, Quantized):
         check_tensor(operation, name, w)
+    put_quantized(operation, name, w, tensors, options)
+
+
+def put_quantized(operation: str, name: str, w: Quantized, tensors: Tensors, options: Options) -> None:
     # A Quantized never changes, and a decoding step has few microseconds to spare.
     known = {} if torch.compiler.is_compiling() else w.__dict__.setdefault("_as_weight", {})
     if name not in known:

@@ -55,6 +55,8 @@ def choose_route(name: str, args: Collection[Any]) -> Route:
         return "dispatcher"
     route: Route = "direct"
     for arg in args:
+        if arg is None:
+            continue
         if type(arg) in _PLAIN_TENSORS:
             if arg.is_meta or arg.is_neg():
                 return "dispatcher"

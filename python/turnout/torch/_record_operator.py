@@ -143,6 +143,8 @@ class RecordOperator:
     def __call__(self, tensors: Tensors, options: Options, *rest: Any) -> Tensors:
         route = choose_route(self._name, (*tensors.values(), *rest) if rest else tensors.values())
         if self._asks_training:
+            if route == "direct" and not rest:
+                return run(self._body, (tensors, options, False))
             trains = route != "direct" and torch.is_grad_enabled()
             rest = (*rest, trains and any(tensor.requires_grad for tensor in tensors.values()))
         if route == "direct":

@@ -34,9 +34,9 @@ def constant(tensor: Tensor | None) -> Tensor | None:
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
-def slots_shape(logits: Tensor, k: int) -> tuple[int, int]:
+def slots_shape(logits: torch.Size, k: int) -> tuple[int, int]:
     """[T, k], and for a k that the library is about to refuse, something that can be allocated."""
-    tokens, experts = logits.shape
+    tokens, experts = logits
     return tokens, k if 0 <= k <= experts else 0
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from turnout._rules.experts import ExpertOptions, read_options, shows_options
 from turnout._rules.options import check_token_shapes
 from turnout.torch import _experts_ops as ops
+from turnout.torch import _private
 from turnout.torch._arguments import check_tensor, check_tensors
-from turnout.torch._operands import check_weight_main_grad, put_weight
+from turnout.torch._operands import check_weight_main_grad, put_quantized, put_weight
 from turnout.torch._operator import with_shape
 from turnout.torch._recipes import seed_fields
 from turnout.torch._record_operator import Options, Tensors, given
@@ -26,6 +27,12 @@ def _up_fields(operation: str, name: str, value: Any) -> dict[str, Any]:
             f"{operation}: {name} must be a tensor or a (gate, up) pair of tensors, got {len(value)} items"
         )
     return {"w_up": value[1], "w_gate": value[0]}
+
+
+def _matrices(operation: str, w_up: Any, w_down: Any) -> dict[str, Any]:
+    matrices = _up_fields(operation, "w_up", w_up)
+    matrices["w_down"] = w_down
+    return matrices
 
 
 def _main_grad_fields(
@@ -47,8 +54,10 @@ def _run_layer(
     layer: Tensors,
     w_up: Any,
     w_down: Any,
-    biases: tuple[Tensor | None, Tensor | None],
-    main_grads: tuple[Any, Tensor | None],
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    main_grad_up: Any,
+    main_grad_down: Tensor | None,
     out: Tensor | None,
     options: Mapping[str, Any],
 ) -> Tensor:
@@ -56,18 +65,28 @@ def _run_layer(
     fields: Options = {}
     if options:
         arrays, fields = read_options(operation, options, Tensor)
-        layer |= arrays
-    matrices = _up_fields(operation, "w_up", w_up)
-    matrices["w_down"] = w_down
-    for name, w in matrices.items():
-        put_weight(operation, name, w, layer, fields)
-    for name, bias in (("b_up", biases[0]), ("b_down", biases[1])):
-        if bias is not None:
-            check_tensor(operation, name, bias)
-            layer[name] = bias
-    autocast_fields(layer, ("x", "w_up", "w_gate", "w_down", "b_up", "b_down"))
-    if main_grads[0] is not None or main_grads[1] is not None:
-        layer |= _main_grad_fields(operation, matrices, *main_grads)
+        if arrays:
+            layer |= arrays
+    # Decoding has no time for the general case.
+    if type(w_up) is Quantized and type(w_down) is Quantized:
+        put_quantized(operation, "w_up", w_up, layer, fields)
+        put_quantized(operation, "w_down", w_down, layer, fields)
+    elif isinstance(w_up, Tensor) and isinstance(w_down, Tensor):
+        layer["w_up"], layer["w_down"] = w_up, w_down
+    else:
+        for name, w in _matrices(operation, w_up, w_down).items():
+            put_weight(operation, name, w, layer, fields)
+    if b_up is not None or b_down is not None:
+        for name, bias in (("b_up", b_up), ("b_down", b_down)):
+            if bias is not None:
+                check_tensor(operation, name, bias)
+                layer[name] = bias
+    if _private.any_autocast_enabled():
+        autocast_fields(layer, ("x", "w_up", "w_gate", "w_down", "b_up", "b_down"))
+    if main_grad_up is not None or main_grad_down is not None:
+        layer |= _main_grad_fields(
+            operation, _matrices(operation, w_up, w_down), main_grad_up, main_grad_down
+        )
     if "recipe" in fields:
         layer |= seed_fields(fields["recipe"], layer["x"].device)
     if out is None:
@@ -142,9 +161,7 @@ def experts(
         rows, ids, weights = x.flatten(0, -2), ids.flatten(0, -2), weights.flatten(0, -2)
     layer = {"x": rows, "ids": ids, "weights": weights}
     into = None if out is None else _rows_of_out("experts", out, x)
-    y = _run_layer(
-        "experts", layer, w_up, w_down, (b_up, b_down), (main_grad_up, main_grad_down), into, options
-    )
+    y = _run_layer("experts", layer, w_up, w_down, b_up, b_down, main_grad_up, main_grad_down, into, options)
     return out if out is not None else y if rows is x else with_shape(y, x.shape)
 
 
@@ -182,5 +199,6 @@ def sorted_experts(
     if rows.ndim != 2:
         raise ValueError(f"sorted_experts: rows must have shape [R, d], got {list(rows.shape)}")
     layer = given(x=rows, group_sizes=group_sizes, weights=row_weights)
-    biases, main_grads = (b_up, b_down), (main_grad_up, main_grad_down)
-    return _run_layer("sorted_experts", layer, w_up, w_down, biases, main_grads, out, options)
+    return _run_layer(
+        "sorted_experts", layer, w_up, w_down, b_up, b_down, main_grad_up, main_grad_down, out, options
+    )

@@ -36,16 +36,17 @@ def _call(
     chosen_logits: Tensor | None,
 ) -> Routing:
     k, score, normalize, scale, bias, num_groups, group_topk, group_score_top, mask, given_ids = options
-    allocate, shape = allocator(library, logits), slots_shape(logits, k)
-    ids = allocate(shape, (shape[1], 1), torch.int32)
-    weights = allocate(shape, (shape[1], 1), torch.float32)
-    counts = allocate((logits.shape[1],), (1,), torch.int32)
+    allocate, sizes = allocator(library, logits), logits.shape
+    shape = slots_shape(sizes, k)
+    strides = shape[1], 1
+    ids, weights = allocate(shape, strides, torch.int32), allocate(shape, strides, torch.float32)
+    counts = allocate((sizes[1],), (1,), torch.int32)
     library.route(
         logits=logits,
         k=k,
         score=score,
         normalize=normalize,
-        scale=literal(scale),
+        scale=scale or literal(scale),
         bias=bias,
         num_groups=num_groups,
         group_topk=group_topk,
@@ -57,7 +58,7 @@ def _call(
         counts=counts,
         chosen_logits=chosen_logits,
     )
-    return Routing(ids, weights, counts)
+    return tuple.__new__(Routing, (ids, weights, counts))  # In half the time of its constructor.
 
 
 @Operator
@@ -75,7 +76,7 @@ def _route(
     mask: Tensor | None,
     given_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    chosen_logits = logits.new_empty(slots_shape(logits, k), dtype=torch.float32)
+    chosen_logits = logits.new_empty(slots_shape(logits.shape, k), dtype=torch.float32)
     options = k, score, normalize, scale, bias, num_groups, group_topk, group_score_top, mask, given_ids
     ids, weights, counts = _call(library, logits, options, chosen_logits)
     return weights, ids, counts, chosen_logits

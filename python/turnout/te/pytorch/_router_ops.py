@@ -33,7 +33,7 @@ def route_dense(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     weights = logits.new_empty(logits.shape)
     routing_map = _new_map(logits, form)
-    ids = logits.new_empty(slots_shape(logits, k), dtype=torch.int32)
+    ids = logits.new_empty(slots_shape(logits.shape, k), dtype=torch.int32)
     chosen_logits = torch.empty_like(ids, dtype=torch.float32)
     library.route(
         dense_weights=weights,
