@@ -411,9 +411,11 @@ def test_what_is_unsupported_or_wrong_is_named(call, error, message):
         call()
 
 
-@pytest.mark.parametrize("convert", [False, True])
-def test_a_state_dict_outlives_share_memory(convert):
-    layer = make().float() if convert else make()
+@pytest.mark.parametrize("origin", ["built", "converted", "loaded"])
+def test_a_state_dict_outlives_share_memory(origin):
+    layer = make().float() if origin == "converted" else make()
+    if origin == "loaded":
+        layer.load_state_dict(make(single=True).state_dict(), assign=True)
     want, state = copy.deepcopy(layer.state_dict()), layer.state_dict()
     assert state["weight1"].data_ptr() == layer.weight1.data_ptr()
     layer.share_memory()

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from turnout.te.pytorch._quantized_weight import QuantizedWeight, weight_format
+from turnout.te.pytorch._stacking import is_lendable, joined_view, lendable
 from turnout.te.pytorch.quantization import current_model_init
 
 
@@ -36,3 +38,29 @@ def decode_saved(state: dict[str, Any], prefix: str, module: nn.Module) -> None:
     for name, weight in module._parameters.items():
         if isinstance(weight, QuantizedWeight):
             state[prefix + name] = weight.dequantize()
+
+
+def _reallocate(parts: list[Any]) -> None:
+    for part, values in zip(parts, lendable(torch.stack([part.detach() for part in parts])), strict=True):
+        part.data = values
+
+
+def share_allocations(parts: list[Any]) -> None:
+    """Makes the groups' parameters of one kind views of one allocation."""
+    if len(parts) > 1 and isinstance(parts[0], QuantizedWeight):
+        for name, whole in QuantizedWeight.join(parts)._buffers.items():
+            for part, buffer in zip(parts, whole, strict=True):
+                setattr(part, name, buffer)
+    elif len(parts) > 1 and type(parts[0]) is nn.Parameter and joined_view(parts) is None:
+        _reallocate(parts)
+
+
+def leave_lent_memory(parts: list[Any], convert: Callable[[Tensor], Tensor]) -> None:
+    """Loaded memory has no hidden owner, so it is left to any state dict before `share_memory` frees it."""
+    if len(parts) < 2 or type(parts[0]) is not nn.Parameter or not parts[0].is_cpu or parts[0].is_shared():
+        return
+    storage, whole = parts[0].untyped_storage(), joined_view(parts)
+    if whole is not None and whole.nbytes == storage.nbytes() and not is_lendable(storage):
+        probe = convert(whole.new_empty(1))
+        if probe.is_cpu and probe.is_shared():
+            _reallocate(parts)

@@ -44,6 +44,10 @@ def _owner_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return owner if owner is not None and owner.data_ptr() == storage.data_ptr() else storage
 
 
+def is_lendable(storage: torch.UntypedStorage) -> bool:
+    return _owner_of(storage) is not storage
+
+
 def in_own_storage(part: Tensor) -> Tensor:
     """The same memory and version counter, in a storage that holds nothing else.
 

@@ -13,9 +13,15 @@ from torch import Tensor, nn
 from turnout.te._unsupported import require
 from turnout.te.common.recipe import Recipe
 from turnout.te.pytorch._grouped_linear_ops import Call, GroupedLinearFunction
-from turnout.te.pytorch._parameters import check_conversion, decode_saved, new_weights
+from turnout.te.pytorch._parameters import (
+    check_conversion,
+    decode_saved,
+    leave_lent_memory,
+    new_weights,
+    share_allocations,
+)
 from turnout.te.pytorch._quantized_weight import QuantizedWeight, weight_format
-from turnout.te.pytorch._stacking import in_own_storage, joined_view, lendable, stacked
+from turnout.te.pytorch._stacking import in_own_storage, lendable, stacked
 from turnout.te.pytorch.quantization import recipe_for
 from turnout.torch import Quantized, _private
 from turnout.torch._arguments import as_integer, check_tensor
@@ -45,16 +51,6 @@ def _check_buffer(name: str, buffer: Tensor | None, x: Tensor, width: int) -> No
         )
     if buffer.requires_grad or not buffer.is_contiguous():
         raise ValueError(f"{_NAME}: {name} must be contiguous and require no gradient; pass {name}.detach()")
-
-
-def _share_allocations(parts: list[Any]) -> None:
-    if len(parts) > 1 and isinstance(parts[0], QuantizedWeight):
-        for name, whole in QuantizedWeight.join(parts)._buffers.items():
-            for part, buffer in zip(parts, whole, strict=True):
-                setattr(part, name, buffer)
-    elif len(parts) > 1 and type(parts[0]) is nn.Parameter and joined_view(parts) is None:
-        for part, values in zip(parts, lendable(torch.stack([p.detach() for p in parts])), strict=True):
-            part.data = values
 
 
 class GroupedLinear(nn.Module):
@@ -181,13 +177,15 @@ class GroupedLinear(nn.Module):
         before = first.dtype, first.device
         check_conversion(_NAME, first, fn)
         attributes = [dict(vars(weight)) for weight in self._tensors("weight")]
+        for kind in ("weight", "bias"):
+            leave_lent_memory(self._tensors(kind), fn)
         super()._apply(fn, recurse)
         self._cached, weights = None, self._tensors("weight")
         for weight, kept in zip(weights, attributes, strict=True):
             vars(weight).update(kept | vars(weight))
         if (weights[0].dtype, weights[0].device) != before:
             for kind in ("weight", "bias"):
-                _share_allocations(self._tensors(kind))
+                share_allocations(self._tensors(kind))
         return self
 
     def _group_sizes(self, m_splits: Sequence[int] | Tensor, x: Tensor) -> Tensor:
@@ -331,7 +329,7 @@ class GroupedLinear(nn.Module):
         if metadata.get("assign_to_params_buffers"):
             for alike in (self._tensors("weight"), self._tensors("bias")):
                 if len({(type(part), part.dtype, part.device) for part in alike}) == 1:
-                    _share_allocations(alike)
+                    share_allocations(alike)
 
     def extra_repr(self) -> str:
         return (
