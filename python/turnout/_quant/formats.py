@@ -43,7 +43,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fp8_block": {"format": "fp8", "block": (128, 128), "pow2": True},
 }
 # The same for the weights that an option changes, by the recipe's name and the option's.
-WEIGHTS = RECIPES | {
+WEIGHTS: dict[str, dict[str, Any]] = RECIPES | {
     "nvfp4 LINE_WEIGHTS": {"format": "nvfp4"},
     "fp8 OTHER_SCALES": {"format": "fp8", "pow2": True},
     "fp8_block OTHER_SCALES": {"format": "fp8", "block": (128, 128)},

@@ -104,10 +104,10 @@ def _all_to_all(shard: _Shard, x: Tensor, routing: Tensor, capacity: int | None)
     else:
         split = sender_capacity(capacity, shard.ranks, routes.order.shape[0])
         routes, dropped = _padded(routes, counts, split), _overflow(counts, split)
-    arrived = [
+    x, routing = [
         all_to_all(rows, shard.group, sent, received) for rows in _dispatch_with_routing(x, routing, routes)
     ]
-    return combine(all_to_all(shard.run(*arrived), shard.group, received, sent), routes), dropped
+    return combine(all_to_all(shard.run(x, routing), shard.group, received, sent), routes), dropped
 
 
 def _check_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> None:
