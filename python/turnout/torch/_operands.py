@@ -7,6 +7,7 @@ from torch import Tensor
 
 from turnout._quant.layout import Layout
 from turnout.torch._arguments import check_tensor
+from turnout.torch._operator import choose_route
 from turnout.torch._record_operator import Options, Tensors
 from turnout.torch._training import check_main_grad
 from turnout.torch.quantized import GroupedQuantized, Quantized
@@ -44,14 +45,20 @@ def put_weight(operation: str, name: str, w: Tensor | Quantized, tensors: Tensor
     put_quantized(operation, name, w, tensors, options)
 
 
-def put_quantized(operation: str, name: str, w: Quantized, tensors: Tensors, options: Options) -> None:
+def put_quantized(
+    operation: str, name: str, w: Quantized, tensors: Tensors, options: Options, plain: Tensors | None = None
+) -> None:
+    """Buffers that any route can take go to `plain` instead, if that is given."""
     # A Quantized never changes, and a decoding step has few microseconds to spare.
-    known = {} if torch.compiler.is_compiling() else w.__dict__.setdefault("_as_weight", {})
+    compiling = torch.compiler.is_compiling()
+    known = {} if compiling else w.__dict__.setdefault("_as_weight", {})
     if name not in known:
         _check_weight(operation, name, w)
-        known[name] = quantized_fields(name, w)
-    tensors |= known[name][0]
-    options |= known[name][1]
+        buffers, fields = quantized_fields(name, w)
+        known[name] = buffers, fields, not compiling and choose_route(operation, buffers.values()) == "direct"
+    buffers, fields, are_plain = known[name]
+    (plain if are_plain and plain is not None else tensors).update(buffers)
+    options |= fields
 
 
 def check_weight_main_grad(

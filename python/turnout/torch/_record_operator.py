@@ -140,8 +140,13 @@ class RecordOperator:
         function: Any = type(self._name.title().replace("_", ""), (torch.autograd.Function,), methods)
         self._with_autograd = function.apply
 
-    def __call__(self, tensors: Tensors, options: Options, *rest: Any) -> Tensors:
+    def __call__(
+        self, tensors: Tensors, options: Options, *rest: Any, plain: Tensors | None = None
+    ) -> Tensors:
+        """`plain` is more tensors, which are known to have no say in the route."""
         route = choose_route(self._name, (*tensors.values(), *rest) if rest else tensors.values())
+        if plain:
+            tensors |= plain
         if self._asks_training:
             if route == "direct" and not rest:
                 return run(self._body, (tensors, options, False))

@@ -63,14 +63,15 @@ def _run_layer(
 ) -> Tensor:
     """Completes the record `layer`, which has the rows, [T, d], and where they go, and calls the operator."""
     fields: Options = {}
+    plain: Tensors = {}
     if options:
         arrays, fields = read_options(operation, options, Tensor)
         if arrays:
             layer |= arrays
     # Decoding has no time for the general case.
     if type(w_up) is Quantized and type(w_down) is Quantized:
-        put_quantized(operation, "w_up", w_up, layer, fields)
-        put_quantized(operation, "w_down", w_down, layer, fields)
+        put_quantized(operation, "w_up", w_up, layer, fields, plain)
+        put_quantized(operation, "w_down", w_down, layer, fields, plain)
     elif isinstance(w_up, Tensor) and isinstance(w_down, Tensor):
         layer["w_up"], layer["w_down"] = w_up, w_down
     else:
@@ -90,14 +91,14 @@ def _run_layer(
     if "recipe" in fields:
         layer |= seed_fields(fields["recipe"], layer["x"].device)
     if out is None:
-        return ops.experts(layer, fields)["out"]
+        return ops.experts(layer, fields, plain=plain)["out"]
     if torch.is_grad_enabled():
         for name, tensor in (*layer.items(), ("out", out)):
             if tensor.requires_grad:
                 raise ValueError(
                     f"{operation}: with out, {name} must not require a gradient, got one that does"
                 )
-    ops.experts_into(layer, fields, out)
+    ops.experts_into(layer, fields, out, plain=plain)
     return out
 
 
