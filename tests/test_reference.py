@@ -1,5 +1,6 @@
 """docs/reference is what tools/reference.py makes of today's docstrings and headers."""
 
+import inspect
 import re
 import runpy
 
@@ -22,7 +23,8 @@ def test_the_reference_is_up_to_date():
 def test_the_reference_has_every_public_name():
     for module in public_modules():
         page = (FOLDER / (".".join(module.__name__.split(".")[:2]) + ".md")).read_text("utf-8")
-        assert [name for name in module.__all__ if not re.search(rf"(?m)^#+ `(\S+\.)?{name}`", page)] == []
+        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+        assert [name for name in names if not re.search(rf"(?m)^#+ `(\S+\.)?{name}`", page)] == []
     page = (FOLDER / "c.md").read_text("utf-8")
     for header in ROOT.glob("include/turnout/*.h"):
         functions = re.findall(r"(?m)^TURNOUT_API [^(]*?(\w+\()", header.read_text("utf-8"))

@@ -69,7 +69,7 @@ typedef struct turnout_strided_batched_gemm_args {
   int64_t ldd;
   int64_t stride_d;
 
-  int32_t allow_tf32; /* nonzero lets a GPU round float32 operands to TF32 */
+  int64_t allow_tf32; /* nonzero lets a GPU round float32 operands to TF32 */
 } turnout_strided_batched_gemm_args;
 
 TURNOUT_API turnout_status turnout_strided_batched_gemm(const turnout_strided_batched_gemm_args* args,

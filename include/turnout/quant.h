@@ -98,7 +98,7 @@ typedef struct turnout_quantized {
   const DLTensor* col_scale;
   const DLTensor* col_amax; /* NVFP4: float32 [parts] */
 
-  int32_t unsigned_hadamard; /* nonzero, beside `hadamard`: the transform has no random signs */
+  int64_t unsigned_hadamard; /* nonzero, beside `hadamard`: the transform has no random signs */
 } turnout_quantized;
 
 /* Writes every byte of out's buffers, `offsets` included; padding and rows past the last split are zero.
