@@ -70,6 +70,7 @@ Field field(std::string_view name, Member Args::* member, std::vector<std::strin
 // The choices of an enum, from the library's own table.
 std::vector<std::string_view> names_in(const auto& table) {
   std::vector<std::string_view> names;
+  names.reserve(table.size());
   for (const auto& entry : table) names.emplace_back(entry.name);
   return names;
 }

@@ -94,17 +94,8 @@ using namespace cuda;
 namespace {
 
 // cudaSetDevice replaces a green context, or one of the caller's own, with the primary one.
-struct Contexts {
-  decltype(&cuCtxGetCurrent) get = reinterpret_cast<decltype(get)>(driver_function("cuCtxGetCurrent"));
-  decltype(&cuCtxSetCurrent) set = reinterpret_cast<decltype(set)>(driver_function("cuCtxSetCurrent"));
-};
-
-const Contexts& contexts() {
-  static const Contexts functions;
-  return functions;
-}
-
 thread_local CUcontext callers_context = nullptr;
+thread_local decltype(&cuCtxSetCurrent) set_context = nullptr;
 
 }  // namespace
 
@@ -117,7 +108,11 @@ std::optional<int> switch_device(int index) {
          devices[index].compute_capability / 10.0);
   }
   const int previous = current_device().index;
-  if (contexts().get(&callers_context) != CUDA_SUCCESS) callers_context = nullptr;
+  static const auto get_context =
+      reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  if (set_context == nullptr)
+    set_context = reinterpret_cast<decltype(set_context)>(driver_function("cuCtxSetCurrent"));
+  if (get_context(&callers_context) != CUDA_SUCCESS) callers_context = nullptr;
   // A new thread has no context yet, and the driver's own functions need one.
   if (previous != index || callers_context == nullptr) check(cudaSetDevice(index), "selecting the device");
   return previous == index ? std::nullopt : std::optional(previous);
@@ -125,7 +120,7 @@ std::optional<int> switch_device(int index) {
 
 void restore_device(int index) noexcept {
   cudaSetDevice(index);
-  if (callers_context != nullptr) contexts().set(callers_context);
+  if (callers_context != nullptr) set_context(callers_context);
 }
 
 bool is_capturing(void* stream) {
