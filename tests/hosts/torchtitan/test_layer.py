@@ -86,8 +86,9 @@ CLAMPED = activation.ClampedSwiGLU.Config(swiglu_alpha=1.1, swiglu_limit=3.0)
     ids=["swiglu", "clamped", "unfused", "postprocess"],
 )
 def test_equals_the_stock_layer(dispatcher, options):
-    config = stock_config(dispatcher=dispatcher, **options)
-    stock, ours = build(config), build(routed_experts(config))
+    # The stock product leaves rows past the groups unwritten, so the stock layer gets none.
+    stock = build(stock_config(**options))
+    ours = build(routed_experts(stock_config(dispatcher=dispatcher, **options)))
     assert ours.state_dict().keys() == stock.state_dict().keys()
     # Rounding moves a few values across the clamp, where the gradient jumps.
     tolerance = 2**-4 if options.get("activation_fn") is CLAMPED else 2**-6
