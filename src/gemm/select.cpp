@@ -39,9 +39,6 @@ constexpr int64_t kMostStreamingRows = 64;
 constexpr int64_t kWidestGatheringFprop = 1792;
 constexpr int64_t kWidestGatheringDgrad = 512;
 constexpr int64_t kWidestGatheringWgrad = 640;
-// Up to here a wgrad mostly stores, and a gathered operand would force it to store across the lines of
-// memory.
-constexpr int64_t kMostCopyingWgradRows = 512;
 // A shard's batch is cut into parts to keep its scratch below the first, but only down to the second: with
 // fewer rows, a part would spend its time on reading the weights again.
 constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;
@@ -109,14 +106,11 @@ void run(Stage stage, const Problem& product) {
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (product.by_recipe) return false;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
-  if (!queue.on_gpu) return true;
-  if (product.kind == Kind::kWgrad) {
-    const int64_t width = (product.b.gathered ? product.a : product.b).matrix().cols;
-    return !has_at_most(kMostCopyingWgradRows, product) && width <= kWidestGatheringWgrad;
-  }
-  return has_at_most(kMostStreamingRows, product) ||
-         product.product_width() <=
-             (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+  if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
+  if (product.kind == Kind::kWgrad)
+    return (product.b.gathered ? product.a : product.b).matrix().cols <= kWidestGatheringWgrad;
+  return product.product_width() <=
+         (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
 }
 
 int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes) {

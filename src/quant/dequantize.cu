@@ -26,7 +26,7 @@ __device__ __forceinline__ void prefetch_row_codes(const QuantizedTensor& tensor
   const int row = threadIdx.x / 2;
   const int byte = tensor.format.code_bytes(tile.col + threadIdx.x % 2 * (kTileSide / 2));
   if (row < tile.rows() && byte < from.code_bytes)
-    ptx::prefetch_l2(from.codes + (tile.row + row) * from.pitch + byte);
+    ptx::prefetch_l2_if(true, from.codes + (tile.row + row) * from.pitch + byte);
 }
 
 __device__ __forceinline__ Tile begin_tile(const DequantizeJob& job, int threads) {

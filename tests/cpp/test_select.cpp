@@ -63,14 +63,6 @@ TEST(Select, WideProductsOfManyRowsGetACopy) {
   EXPECT_TRUE(gathers_in_loader({}, fprop(1000, DType::kBFloat16, kWidth, 1800)));
 }
 
-TEST(Select, AWgradOfFewRowsGetsACopy) {
-  for (const int rows : {16, 4096}) {
-    Problem wgrad = fprop(rows);
-    wgrad.kind = Kind::kWgrad;
-    EXPECT_EQ(gathers_in_loader(kGpu, wgrad), rows > 16);
-  }
-}
-
 TEST(Select, OnlyAShardCutsItsBatchAndOnlyWhileThePartsHaveRows) {
   constexpr int64_t kRowBytes = 18 << 10;
   EXPECT_EQ(parts_of_batch({.count = 8, .rows = 1 << 18}, kRowBytes), 1);

@@ -44,8 +44,26 @@ __device__ __forceinline__ void cp_async_or_zero(uint32_t target, const void* so
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// These three take a predicate where the compiler would branch.
+__device__ __forceinline__ void prefetch_l2_if(bool condition, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(uint32_t{condition}));
+}
+
+__device__ __forceinline__ void ld_streaming_if(bool condition, const void* address, uint4& to) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+               : "l"(address), "r"(uint32_t{condition}));
+}
+
+__device__ __forceinline__ void st_streaming_if(bool condition, void* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(value.x),
+      "r"(value.y), "r"(value.z), "r"(value.w), "l"(address), "r"(uint32_t{condition}));
+}
+
+__device__ __forceinline__ void st_shared_f32(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
 }  // namespace turnout::ptx

@@ -31,23 +31,25 @@ Params describe(const Problem& product, bool gather) {
   const int64_t n = paired_gates ? 2 * round_up<int64_t>(w.first.cols, cuda::kBoxSide) : w.first.cols;
   const Extents extents{product.groups.count, product.groups.rows,         product.a.matrix().cols, n, false,
                         kOperandBoxes,        product.groups.likely_rows()};
-  Params params{.groups = product.groups,
-                .tiling = choose_tiling(extents, cuda::usable_sms()),
-                .fixed = static_cast<int32_t>(w.first.rows),
-                .n = static_cast<int32_t>(n),
-                .split_k = second_w && !paired_gates,
-                .paired_gates = paired_gates,
-                .gate_columns = static_cast<int32_t>(paired_gates ? w.first.cols : 0),
-                .zero_fill = product.epilogue.zero_fill,
-                .slots = product.slots,
-                .out = product.out.data,
-                .bias = product.epilogue.bias,
-                .bias_in_vectors = loads_in_vectors(product.epilogue.bias, product.a.dtype()),
-                .activation = activation,
-                .preactivation = product.epilogue.preactivation,
-                .grad_preactivation = product.epilogue.grad_preactivation,
-                .dots = product.epilogue.dots,
-                .b_scales = product.b.scales};
+  Params params{
+      .groups = product.groups,
+      .tiling = choose_tiling(extents, cuda::usable_sms()),
+      .fixed = static_cast<int32_t>(w.first.rows),
+      .n = static_cast<int32_t>(n),
+      .split_k = second_w && !paired_gates,
+      .paired_gates = paired_gates,
+      .gate_columns = static_cast<int32_t>(paired_gates ? w.first.cols : 0),
+      .zero_fill = product.epilogue.zero_fill,
+      .slots = product.slots,
+      .out = product.out.data,
+      .bias = product.epilogue.bias,
+      .bias_in_vectors = loads_in_vectors(product.epilogue.bias, product.a.dtype()),
+      .activation = activation,
+      .preactivation = product.epilogue.preactivation,
+      .grad_preactivation = product.epilogue.grad_preactivation,
+      .dots = product.epilogue.dots,
+      .second_chunk = activation.interleaved ? kVector : static_cast<int32_t>(activation.gated ? n : 0),
+      .b_scales = product.b.scales};
   if (product.only_stores()) params.slots.weights = {};
   const bool k_major = is_k_major(w);
   set_operand_a(params, product.a.matrix(), gather);

@@ -3,10 +3,9 @@
 // A warp has nothing to do while its wgmmas run, so that is when it runs the previous tile's epilogue: the
 // finished accumulators are staged, and worked off in pieces between the K steps of the next tile. An
 // epilogue has
-//   begin(strip)                    during the tile's first step;
-//   prepare(strip)                  during its last step, when the previous tile is done with;
-//   finish_at_once(strip, accumulators)     which returns true if the tile needs no staging;
-//   run_piece(strip, half, piece)   kPiecesPerHalf times for each 128 columns.
+//   prepare(strip)                       during the tile's last step, when the previous tile is done with;
+//   finish_at_once(strip, accumulators)  which returns true if the tile needs no staging;
+//   run_piece(strip, half, piece)        kPiecesPerHalf times for each 128 columns.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
@@ -62,7 +61,6 @@ class Consumer {
     const int steps = tile.steps;
     Accumulators<kColumns> accumulators;
     int in_flight = issue_step(accumulators, false);
-    epilogue_.begin(strip);
     const TileBias<T> bias(params_, columns_, strip, TileEpilogue::kTakesBias);
 #pragma unroll 1
     for (int step = 1, credit = kPieces - warp_ / 4 * (steps / 2);; ++step, credit += kPieces) {
@@ -110,7 +108,8 @@ class Consumer {
   template <int kColumns>
   __device__ __forceinline__ void finish(const Strip& strip, Accumulators<kColumns>& accumulators) {
     if (has_bias()) add_staged_bias(accumulators, staging_.address());
-    const bool done = epilogue_.finish_at_once(strip, accumulators) || strip.rows <= 0;
+    const bool done =
+        epilogue_.finish_at_once(strip, accumulators) || (strip.rows <= 0 && !epilogue_.transposed());
     staging_.put(accumulators, epilogue_.transposed());
     strip_ = strip;
     next_piece_ = 0;

@@ -45,7 +45,6 @@ struct ActivateEpilogue {
   const Params& params;
 
   __device__ __forceinline__ bool transposed() const { return false; }
-  __device__ __forceinline__ void begin(const Strip& /*strip*/) {}
   __device__ __forceinline__ void prepare(const Strip& /*strip*/) {}
   __device__ __forceinline__ bool finish_at_once(const Strip& /*strip*/, const auto& /*accumulators*/) const {
     return false;
@@ -98,7 +97,9 @@ struct ActivateEpilogue {
   }
 };
 
-// In a piece a lane takes one chunk. Its pre-activations are asked for one piece ahead.
+// In a piece a lane takes one chunk. Its pre-activations are asked for one piece ahead. While a warp is in a
+// piece it feeds no tensor core, so a piece has no branch and few waits: a row's dot product is only added up
+// at the end.
 template <typename T>
 struct ActivateGradEpilogue {
   static constexpr int kPiecesPerHalf = 8;
@@ -112,13 +113,11 @@ struct ActivateGradEpilogue {
 
   __device__ __forceinline__ bool transposed() const { return false; }
 
-  __device__ __forceinline__ void begin(const Strip& strip) { weights.begin(params.slots, strip); }
-
   __device__ __forceinline__ void prepare(const Strip& strip) {
-    upcoming = load(place_of(strip, 0));
 #pragma unroll
-    for (int piece = 1; piece < kPrefetchDistance; ++piece) prefetch(place_of(strip, piece));
-    weights.prepare(params.slots);
+    for (int piece = 0; piece < kPrefetchDistance; ++piece) prefetch(place_of(strip, piece));
+    weights.load(params.slots, strip);
+    load(place_of(strip, 0));
   }
 
   __device__ __forceinline__ bool finish_at_once(const Strip& /*strip*/, const auto& /*accumulators*/) const {
@@ -131,29 +130,27 @@ struct ActivateGradEpilogue {
     const int local_row = 2 * piece + lane_index() / 16;
     const uint4 grads = staging.read(local_row, lane_index() % 16);
     const float row_weight = weights.of(local_row);
+    const int index = half * kPiecesPerHalf + piece;
+    prefetch(place_of(strip, index + kPrefetchDistance));
     ChunkPair values = activation.interleaved ? deinterleave(upcoming) : upcoming;
     uint4 weighted;
-    float dot = differentiate(grads, row_weight, values, weighted);
+    const float dot = differentiate(grads, row_weight, values, weighted);
     if (activation.interleaved) values = interleave(values);
 
-    const int index = half * kPiecesPerHalf + piece;
     const Place place = place_of(strip, index);
-    if (place.exists) {
-      store_at<T>(params.grad_preactivation, place.row, first_chunk(place), values.first);
-      if (activation.gated)
-        store_at<T>(params.grad_preactivation, place.row, second_chunk(place), values.second);
-      if (params.out) store_at<T>(params.out.first, place.row, place.column, weighted);
-    }
-    upcoming = load(place_of(strip, index + 1));
-    prefetch(place_of(strip, index + kPrefetchDistance));
+    T* gradient = paired_at(params.grad_preactivation, place);
+    ptx::st_streaming_if(place.exists, gradient, values.first);
+    ptx::st_streaming_if(place.exists & activation.gated, gradient + params.second_chunk, values.second);
+    ptx::st_streaming_if(place.exists & static_cast<bool>(params.out),
+                         element_at<T>(params.out.first, place.row, place.column), weighted);
+    staging.leave_term(local_row, lane_index() % 16, place.exists ? dot : 0.0F);
+    load(place_of(strip, index + 1));
 
-    if (params.dots == nullptr) return;
-    if (!place.exists) dot = 0.0F;
-#pragma unroll
-    for (int distance = 8; distance > 0; distance /= 2) dot += __shfl_xor_sync(kAllLanes, dot, distance);
-    if (place.exists && lane_index() % 16 == 0) {
-      params.dots[int64_t{place.row} * ceil_div(params.n, kDotColumns) + place.column / kDotColumns] = dot;
-    }
+    if (piece < kPiecesPerHalf - 1 || params.dots == nullptr) return;
+    const float total = staging.sum_of_terms(lane_index() % kWarpRows);
+    if (lane_index() < min(strip.rows, kWarpRows))
+      params.dots[int64_t{strip.row + lane_index()} * ceil_div(params.n, kDotColumns) +
+                  strip.column / kDotColumns + half] = total;
   }
 
  private:
@@ -167,36 +164,30 @@ struct ActivateGradEpilogue {
     const auto half = static_cast<int>(index / kPiecesPerHalf);
     const auto piece = static_cast<int>(index % kPiecesPerHalf);
     const int local_row = 2 * piece + lane_index() / 16;
-    const int column = strip.column + half * kHalfColumns + lane_index() % 16 * 8;
-    return {strip.row + local_row, column,
-            local_row < strip.rows && column < min(params.n, strip.column + params.tiling.tile_n)};
+    const int in_tile = half * kHalfColumns + lane_index() % 16 * 8;
+    const int column = strip.column + in_tile;
+    return {
+        strip.row + local_row, column,
+        static_cast<bool>((local_row < strip.rows) & (column < params.n) & (in_tile < params.tiling.tile_n))};
   }
 
-  // Columns of a place's two chunks among the pre-activations.
-  __device__ __forceinline__ int first_chunk(const Place& place) const {
-    return params.activation.interleaved ? 2 * place.column : place.column;
-  }
-  __device__ __forceinline__ int second_chunk(const Place& place) const {
-    return first_chunk(place) + (params.activation.interleaved ? 8 : params.n);
+  // The first of a place's two chunks among the pre-activations, or among their gradients.
+  __device__ __forceinline__ T* paired_at(const Matrix& matrix, const Place& place) const {
+    return element_at<T>(matrix, place.row, place.column << params.activation.interleaved);
   }
 
-  __device__ __forceinline__ ChunkPair load(const Place& place) const {
-    ChunkPair values{};
-    if (place.exists) {
-      values.first = __ldcs(
-          reinterpret_cast<const uint4*>(element_at<T>(params.preactivation, place.row, first_chunk(place))));
-      if (params.activation.gated)
-        values.second = __ldcs(reinterpret_cast<const uint4*>(
-            element_at<T>(params.preactivation, place.row, second_chunk(place))));
-    }
-    return values;
+  // What does not exist is left as it was, and reaches no result.
+  __device__ __forceinline__ void load(const Place& place) {
+    const T* first = paired_at(params.preactivation, place);
+    ptx::ld_streaming_if(place.exists, first, upcoming.first);
+    ptx::ld_streaming_if(place.exists & params.activation.gated, first + params.second_chunk,
+                         upcoming.second);
   }
 
+  // Neighbouring lanes share a sector of each chunk, so each asks for one.
   __device__ __forceinline__ void prefetch(const Place& place) const {
-    if (!place.exists) return;
-    ptx::prefetch_l2(element_at<T>(params.preactivation, place.row, first_chunk(place)));
-    if (params.activation.gated)
-      ptx::prefetch_l2(element_at<T>(params.preactivation, place.row, second_chunk(place)));
+    ptx::prefetch_l2_if(place.exists,
+                        paired_at(params.preactivation, place) + lane_index() % 2 * params.second_chunk);
   }
 
   // Replaces the pre-activations with their gradients, and returns the chunk's share of the row's dot

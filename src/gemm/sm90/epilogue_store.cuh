@@ -58,11 +58,8 @@ struct StoreEpilogue {
   RowWeights weights;
 
   __device__ __forceinline__ bool transposed() const { return kWgrad && params.out.first.col_stride != 1; }
-  __device__ __forceinline__ void begin(const Strip& strip) {
-    if (!kWgrad) weights.begin(params.slots, strip);
-  }
-  __device__ __forceinline__ void prepare(const Strip& /*strip*/) {
-    if (!kWgrad) weights.prepare(params.slots);
+  __device__ __forceinline__ void prepare(const Strip& strip) {
+    if (!kWgrad && params.slots.weights) weights.load(params.slots, strip);
   }
 
   // float32 results cannot be staged in 16 bits.
@@ -85,16 +82,15 @@ struct StoreEpilogue {
     const int first_column = strip.column + half * kHalfColumns;
     uint4 chunks[kChunksPerPiece];
     if (transposed()) {
-      const int column = piece * 64 + lane / 2;
-      T* target = matrix<T>(strip) + (first_column + column) * out.col_stride + strip.row + lane % 2 * 8;
+      const int column = piece * 64 + staging.warp_in_group() * 16 + lane / 8;
+      const int row = lane % 8 * 8 - staging.warp_in_group() * kWarpRows;
+      T* target = matrix<T>(strip) + (first_column + column) * out.col_stride + strip.row + row;
 #pragma unroll
-      for (int i = 0; i < kChunksPerPiece; ++i)
-        chunks[i] = staging.read_transposed(column + 16 * i, lane % 2);
+      for (int i = 0; i < kChunksPerPiece; ++i) chunks[i] = staging.read_transposed(column + 4 * i, lane % 8);
 #pragma unroll
       for (int i = 0; i < kChunksPerPiece; ++i) {
-        if (lane % 2 * 8 < strip.rows && first_column + column + 16 * i < params.n) {
-          *reinterpret_cast<uint4*>(target + 16 * i * out.col_stride) = chunks[i];
-        }
+        if (row < strip.rows && first_column + column + 4 * i < params.n)
+          __stcs(reinterpret_cast<uint4*>(target + 4 * i * out.col_stride), chunks[i]);
       }
     } else {
       const int row = piece * 8 + lane / 16;

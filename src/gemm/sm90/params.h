@@ -36,6 +36,7 @@ struct Params {
   Matrix preactivation;
   Matrix grad_preactivation;
   float* dots;
+  int32_t second_chunk;  // how far behind eight gates their ups lie, or the next eight values that alternate
 
   // Scaled products. To the scheduler and the loader, two FP8 values are one 16-bit element.
   bool scaled;

@@ -152,9 +152,10 @@ class TileQueue {
   // Calls body(tile) for those of the next product.
   template <typename Body>
   __device__ __forceinline__ void for_each(Body&& body) {
-    for (Tile tile = wait(); tile.steps != Tile::kNoMore; tile = wait()) {
+    for (;; release()) {
+      const Tile tile = wait();
+      if (tile.steps == Tile::kNoMore) break;
       body(tile);
-      release();
     }
     // A cluster runs one product, and its first block may be about to leave.
     if (params_.tiling.cluster == 1) release();
