@@ -25,7 +25,7 @@ constexpr std::array kBackends{
     Backend{"cpu", 0, 0, cpu::takes, cpu::run},
 };
 
-// The thresholds. Each was measured on an H100, and those on rows count the mean of a group.
+// The thresholds. Those on rows count the mean of a group. All but the last two were measured on an H100.
 
 // Up to here, dequantizing weights in registers beats dequantizing them into scratch.
 constexpr int64_t kMostPackedRows = 256;
