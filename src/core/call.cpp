@@ -103,12 +103,18 @@ void* Call::take_scratch(int64_t count, size_t element_bytes) {
   return piece;
 }
 
-bool Call::ready() {
-  const size_t needed = scratch_bytes_ == 0 ? 0 : scratch_bytes_ + kScratchAlignment;
+size_t Call::spare_bytes() const {
+  const size_t used = scratch_bytes_ + kScratchAlignment;
+  return context_.workspace != nullptr ? std::max(context_.workspace_bytes, used) - used : 0;
+}
+
+bool Call::ready(size_t wished_bytes) {
+  const auto at_any_alignment = [](size_t bytes) { return bytes == 0 ? 0 : bytes + kScratchAlignment; };
   if (is_query()) {
-    *context_.query_workspace_bytes = needed;
+    *context_.query_workspace_bytes = at_any_alignment(scratch_bytes_ + wished_bytes);
     return false;
   }
+  const size_t needed = at_any_alignment(scratch_bytes_);
   const size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
   require(given >= needed, "workspace must hold ", needed, " bytes, got ", given);
   if (!queue_.on_gpu) return true;

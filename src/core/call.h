@@ -41,7 +41,10 @@ class Call {
   }
 
   // Ends the checks. False for a size query; otherwise the workspace is large enough and the device current.
-  bool ready();
+  // A query also asks for `wished_bytes` after the last piece of scratch, which a call can do without.
+  bool ready(size_t wished_bytes = 0);
+  // After ready(): how far the workspace goes beyond the last piece of scratch.
+  size_t spare_bytes() const;
 
   const Queue& queue() const { return queue_; }
 

@@ -18,10 +18,27 @@ class Stage {
   // Ends the checks of `call`, in place of Call::ready().
   template <typename Sequence>
   static void perform(Call& call, Sequence&& sequence) {
-    size_t peak = 0;
+    Peak peak;
     sequence(Stage(call.queue(), kAlignment, &peak));
-    const auto* scratch = call.scratch<uint8_t>(static_cast<int64_t>(peak));
-    if (call.ready()) sequence(Stage(call.queue(), reinterpret_cast<uintptr_t>(scratch), nullptr));
+    const auto* scratch = call.scratch<uint8_t>(static_cast<int64_t>(peak.needed));
+    if (!call.ready(max_of(peak.wished, peak.needed) - peak.needed)) return;
+    Stage stage(call.queue(), reinterpret_cast<uintptr_t>(scratch), nullptr);
+    stage.room_ = peak.needed + call.spare_bytes();
+    sequence(stage);
+  }
+
+  // For a faster way that only some machines have, and whose scratch may therefore depend on the machine. A
+  // query asks for that scratch, but a call does without. False unless it ran, and so in a rehearsal too.
+  template <typename Sequence>
+  bool perform_if_room(Sequence&& sequence) const {
+    Peak peak{used_};
+    Stage rehearsal(queue_, kAlignment, &peak);
+    rehearsal.used_ = used_;
+    sequence(rehearsal);
+    if (!runs()) peak_->wished = max_of(peak_->wished, peak.needed);
+    if (!runs() || peak.needed > room_) return false;
+    sequence(*this);
+    return true;
   }
 
   // For steps that are known to take none.
@@ -60,7 +77,12 @@ class Stage {
   static constexpr size_t kAlignment = 256;
   static constexpr size_t kMaxBytes = size_t{1} << 56;
 
-  Stage(const Queue& queue, uintptr_t base, size_t* peak) : queue_(queue), base_(base), peak_(peak) {}
+  struct Peak {
+    size_t needed = 0;
+    size_t wished = 0;
+  };
+
+  Stage(const Queue& queue, uintptr_t base, Peak* peak) : queue_(queue), base_(base), peak_(peak) {}
 
   void* take_bytes(int64_t count, size_t element_bytes) {
     require(count >= 0 && static_cast<size_t>(count) < (kMaxBytes - used_) / element_bytes,
@@ -68,14 +90,15 @@ class Stage {
     if (base_ == 0 && count > 0) fail(TURNOUT_INTERNAL_ERROR, "a step took scratch where there is none");
     const uintptr_t address = base_ + used_;
     used_ += round_up(count * element_bytes, kAlignment);
-    if (peak_ != nullptr) *peak_ = max_of(*peak_, used_);
+    if (peak_ != nullptr) peak_->needed = max_of(peak_->needed, used_);
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): a rehearsal has no memory
   }
 
   Queue queue_;
   uintptr_t base_;
   size_t used_ = 0;
-  size_t* peak_;  // of a rehearsal
+  size_t room_ = 0;
+  Peak* peak_;  // of a rehearsal
 };
 
 }  // namespace turnout
