@@ -106,6 +106,27 @@ typedef struct turnout_experts_args {
   const DLTensor* expert_map;
   /* For sorted rows, as in turnout_grouped_gemm_args, with expert_offset for its group_offset. */
   const DLTensor* group_sizes;
+
+  /* Optional low-rank adapters (LoRA), which are part of the layer. A weight acts as w + scale * a b, which
+   * is never formed. Each a and b has any strides and is bfloat16, float16 or float32; it is rounded to the
+   * type of x. An adapter's rank r is from 1 to 256. There is no recipe beside one. */
+  const DLTensor* lora_up_a;   /* [L, d, r] */
+  const DLTensor* lora_up_b;   /* [L, r, h], with the gates first beside w_gate */
+  const DLTensor* lora_down_a; /* [L, n, r] */
+  const DLTensor* lora_down_b; /* [L, r, d] */
+  float lora_up_scale;         /* +0 means 1, so pass -0 for zero */
+  float lora_down_scale;
+  /* [T * k, r rounded up to a multiple of 16], contiguous and aligned to 16 bytes: an adapter's input times
+   * its a. Like `preactivation`, each is an optional output of turnout_experts. Its half of the backward pass
+   * needs it for the gradient of b. */
+  const DLTensor* lora_up_hidden;
+  const DLTensor* lora_down_hidden;
+  /* Optional outputs of the up half and of the down half, which `accumulate` does not concern. Ask for
+   * those of the up half together with grad_x, with which they share a product. */
+  const DLTensor* grad_lora_up_a;
+  const DLTensor* grad_lora_up_b;
+  const DLTensor* grad_lora_down_a;
+  const DLTensor* grad_lora_down_b;
 } turnout_experts_args;
 
 TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);

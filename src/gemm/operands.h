@@ -9,13 +9,13 @@
 namespace turnout::gemm {
 
 // What every backend takes: one product of plain values or FP8 codes. A main loop that scales its steps
-// neither gathers nor activates.
+// neither gathers nor activates, and has no further term.
 inline bool is_basic(const Problem& product) {
   if (product.has_quantized_operand() || product.next != nullptr || product.last_out || product.b.gathered)
     return false;
   if (product.kind == Kind::kWgrad && product.b.matrix().cols != product.output_width()) return false;
   const bool stores = product.only_stores();
-  if (product.scales_steps()) return stores && !product.a.gathered && !product.second.b;
+  if (product.scales_steps()) return stores && !product.a.gathered && !product.second.b && !product.adapter;
   return stores || product.activation_type() == product.a.dtype();
 }
 
@@ -25,7 +25,7 @@ inline bool is_basic(const Problem& product) {
 inline bool is_packed(const Problem& product) {
   const Operand& a = product.a;
   return product.kind == Kind::kFprop && product.b.quantized != nullptr && product.b.transposed &&
-         !product.second.a && a.quantized == nullptr && !a.scales && a.dtype() == DType::kBFloat16 &&
+         !product.adapter && a.quantized == nullptr && !a.scales && a.dtype() == DType::kBFloat16 &&
          (product.only_stores() || product.activation_type() == DType::kBFloat16) &&
          product.groups.count > 0 && product.groups.rows > 0 && a.matrix().cols > 0 &&
          product.output_width() > 0;
@@ -65,9 +65,8 @@ TURNOUT_HOST_DEVICE SortedRows sorted_rows(const Problem& product, const Operand
   return {operand.matrix(), operand.gathered, product.slots};
 }
 
-// The rows that the first or the second segment multiplies.
+// The rows that the first or the second weight multiplies.
 TURNOUT_HOST_DEVICE SortedRows segment_rows(const Problem& product, bool second) {
-  if (second && product.second.a) return sorted_rows(product, product.second.a);
   const int64_t depth = product.b.matrix().rows;
   return {product.a.matrix().columns(second ? depth : 0, depth), product.a.gathered, product.slots};
 }

@@ -70,12 +70,24 @@ struct Operand {
   TURNOUT_HOST_DEVICE DType dtype() const { return data.first.dtype; }
 };
 
-// A further a b in an fprop or a dgrad. With its own `a`, as an adapter has, it adds to all of p. Without,
-// `b` is the up weight of a (gate, up) pair, of the gate's shape: in an fprop it gives the second half of p's
-// columns, and in a dgrad it multiplies the second half of the first segment's `a`.
-struct Segment {
-  Operand a;
+// The up weight of a (gate, up) pair, of the gate's shape. In an fprop it gives the second half of p's
+// columns, and in a dgrad it multiplies the second half of `a`.
+struct SecondWeight {
   Operand b;
+};
+
+inline constexpr int kRankStep = 16;
+
+// A further term a[r] b[g] of an fprop or a dgrad, as a low-rank adapter gives. It is added to all of p after
+// every scale and factor of the product, and before the bias. Both operands are plain values of the type of
+// the product's rows, in contiguous rows that start on multiples of 16 bytes. The rank is a positive multiple
+// of kRankStep.
+struct Segment {
+  Operand a;  // sorted rows [rows, rank]; those outside the groups may hold anything
+  Operand b;  // [groups, rank, columns of p], in the order of the bias's columns
+
+  TURNOUT_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(b); }
+  TURNOUT_HOST_DEVICE int32_t rank() const { return static_cast<int32_t>(b.matrix().rows); }
 };
 
 // What becomes of a row of p + bias[g], of n columns (2n if the activation is gated and applied). T is the
@@ -111,8 +123,9 @@ struct Problem {
   RowSlots slots;
   Operand a;
   Operand b;
-  Segment second;  // optional
-  Operand out;     // [rows, n], or a wgrad's [groups, in, out]
+  SecondWeight second;  // optional
+  Segment adapter;      // optional
+  Operand out;          // [rows, n], or a wgrad's [groups, in, out]
   // Optional: a wgrad's result for the last columns of b. `out`, for the first ones, may then be left out.
   Operand last_out;
   Epilogue epilogue;
@@ -136,8 +149,8 @@ struct Problem {
     return epilogue.finish == Finish::kActivate && epilogue.activation.gated;
   }
   TURNOUT_HOST_DEVICE int64_t product_width() const { return output_width() * (multiplies_pairs() ? 2 : 1); }
-  // Whether the second segment continues the sum, rather than giving the ups.
-  TURNOUT_HOST_DEVICE bool adds_second() const { return second.b && (second.a || kind == Kind::kDgrad); }
+  // Whether the second weight continues the sum, rather than giving the ups.
+  TURNOUT_HOST_DEVICE bool adds_second() const { return second.b && kind == Kind::kDgrad; }
 
   TURNOUT_HOST_DEVICE bool weighs_results() const {
     return (kind == Kind::kFprop || kind == Kind::kEpilogue) && epilogue.finish == Finish::kStore &&

@@ -125,7 +125,7 @@ Quantizer& Quantizer::weights() {
     return *this;
   }
   const MatrixStack w = product_.b.data;
-  const MatrixStack up = product_.second.a ? MatrixStack{} : std::exchange(product_.second.b, {}).data;
+  const MatrixStack up = std::exchange(product_.second.b, {}).data;
   const quant::Format& format = rules_.weights;
   const int in = checked_length(w.first.rows * (up && is_dgrad ? 2 : 1));
   const int out = checked_length(w.first.cols * (up && !is_dgrad ? 2 : 1));

@@ -146,22 +146,29 @@ void Products::check_store(int64_t runs) {
 
 TEST_P(Products, StoreGathersAndContinuesWithASecondWeight) { check_store(0); }
 
-TEST_P(Products, SecondSegmentWithItsOwnRowsEntersBeforeTheActivation) {
-  constexpr int64_t kRank = 5;
-  const Matrix h = blank(all_rows, 2 * n, dtype);
-  const Problem product{
-      .groups = groups,
-      .slots = slots,
-      .a = Operand::rows(random(tokens, in, dtype), true),
-      .b = {weights(in, 2 * n, dtype)},
-      .second = {Operand::rows(random(all_rows, kRank, dtype)), {weights(kRank, 2 * n, dtype)}},
-      .out = Operand::rows(blank(all_rows, n, dtype)),
-      .epilogue = {.finish = Finish::kActivate, .preactivation = h}};
-  compute(product);
-  expect_close("preactivation", h, covered_rows, dtype, [&](int64_t row, int64_t col) {
-    return dot(product.a.matrix(), slots.token(row), product.b.data[group_of(row)], col) +
-           dot(product.second.a.matrix(), row, product.second.b.data[group_of(row)], col);
-  });
+TEST_P(Products, AdapterEntersAfterTheFactorsAndBeforeTheActivation) {
+  for (const auto& [rank, paired] : {std::pair{kRankStep, false}, {5 * kRankStep, true}}) {
+    const Matrix h = blank(all_rows, 2 * n, dtype);
+    const int64_t pitch = round_up<int64_t>(2 * n, 8);
+    const Problem product{
+        .groups = groups,
+        .slots = slots,
+        .a = Operand::rows(random(tokens, in, dtype), true),
+        .b = {weights(in, paired ? n : 2 * n, dtype), random_factors(2, 2 * n)},
+        .second = {.b = {paired ? weights(in, n, dtype) : MatrixStack{}}},
+        .adapter = {Operand::rows(random(all_rows, rank, dtype)),
+                    {stack_of(random(kGroups * rank, pitch, dtype, 0.1F), false).columns(0, 2 * n)}},
+        .out = Operand::rows(blank(all_rows, n, dtype)),
+        .epilogue = {.finish = Finish::kActivate, .preactivation = h}};
+    compute(product);
+    expect_close("preactivation", h, covered_rows, dtype, [&](int64_t row, int64_t col) {
+      const bool second = product.second.b && col >= n;
+      const Matrix w = (second ? product.second.b : product.b).data[group_of(row)];
+      return factor(product, row, col, 2 * n) *
+                 dot(product.a.matrix(), slots.token(row), w, second ? col - n : col) +
+             dot(product.adapter.a.matrix(), row, product.adapter.b.data[group_of(row)], col);
+    });
+  }
 }
 
 TEST_P(Products, StoreWeighsItsRows) {

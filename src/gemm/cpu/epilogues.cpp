@@ -91,18 +91,15 @@ class RowFinisher {
  public:
   RowFinisher(const Problem& product, const Tile& tile)
       : product_(product),
-        has_factors_(product.b.scales && !product.scales_steps()),
         group_(tile.span.group),
         cols_(tile.cols),
         runs_(paired_columns(product, tile.cols)) {
     thread_local Buffer buffer;
-    const Matrix rows = buffer.matrix(5, 2 * cols_.size);
+    const Matrix rows = buffer.matrix(4, 2 * cols_.size);
     pairs_ = rows.at<float>(0);
     grad_pairs_ = rows.at<float>(1);
     out_ = rows.at<float>(2);
     loaded_ = rows.at<float>(3);
-    factors_ = rows.at<float>(4);
-    if (has_factors_) spread_factors();
   }
 
   // The tile's part of a row of p, valid until the next call.
@@ -113,7 +110,6 @@ class RowFinisher {
   }
 
   void finish(int64_t row, float* accumulators) const {
-    if (has_factors_) scale_row(factors_, cols_.size * (product_.multiplies_pairs() ? 2 : 1), accumulators);
     if (product_.epilogue.bias) add_bias(accumulators);
     if (product_.weighs_results()) weigh(row, accumulators);
     if (product_.epilogue.finish == Finish::kActivate) {
@@ -130,12 +126,6 @@ class RowFinisher {
   // The tile's columns of p.
   std::span<const Range> sum_runs() const {
     return product_.multiplies_pairs() ? std::span(runs_) : std::span(&cols_, 1);
-  }
-
-  void spread_factors() const {
-    for_each_run(sum_runs(), factors_, [&](Range run, float* part) {
-      for (int64_t i = 0; i < run.size; ++i) part[i] = column_factor(product_, group_, run.begin + i);
-    });
   }
 
   void add_bias(float* accumulators) const {
@@ -184,7 +174,6 @@ class RowFinisher {
   }
 
   const Problem& product_;
-  bool has_factors_;
   int32_t group_;
   Range cols_;
   std::vector<Range> runs_;
@@ -192,10 +181,21 @@ class RowFinisher {
   float* grad_pairs_;
   float* out_;
   float* loaded_;
-  float* factors_;
 };
 
 }  // namespace
+
+void apply_factors(const Problem& product, const Tile& tile, const Matrix& accumulators) {
+  if (!product.b.scales) return;
+  std::vector<float> factors;
+  for (const Range run :
+       product.multiplies_pairs() ? paired_columns(product, tile.cols) : std::vector{tile.cols}) {
+    for (int64_t col = run.begin; col < run.end(); ++col)
+      factors.push_back(column_factor(product, tile.span.group, col));
+  }
+  for (int64_t i = 0; i < tile.rows.size; ++i)
+    scale_row(factors.data(), std::ssize(factors), accumulators.at<float>(i));
+}
 
 void finish_tile(const Problem& product, const Tile& tile, const Matrix& accumulators) {
   const RowFinisher finisher(product, tile);

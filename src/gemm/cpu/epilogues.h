@@ -10,6 +10,9 @@ namespace turnout::gemm::cpu {
 // `out` itself.
 void finish_tile(const Problem& product, const Tile& tile, const Matrix& accumulators);
 
+// Comes before that, if the product's scales are factors.
+void apply_factors(const Problem& product, const Tile& tile, const Matrix& accumulators);
+
 // The same for a tile of a kEpilogue, whose `a` it leaves as it is.
 void finish_stored_tile(const Problem& product, const Tile& tile);
 

@@ -37,23 +37,23 @@ std::vector<Matrix> weight_blocks(const Problem& product, const Matrix& w, const
   const auto [begin, size] = tile.cols;
   const int64_t width = product.output_width();
   if (!product.multiplies_pairs()) return {w.columns(begin, size)};
-  if (product.second.b && !product.adds_second())
+  if (w.cols == width)
     return {w.columns(begin, size), product.second.b.data[tile.span.group].columns(begin, size)};
   if (product.epilogue.activation.interleaved || size == width) return {w.columns(2 * begin, 2 * size)};
   return {w.columns(begin, size), w.columns(width + begin, size)};
 }
 
-// The second segment adds to the accumulators.
-void multiply_segment(const Problem& product, const Tile& tile, bool second, const Matrix& accumulators) {
+void multiply_term(const Problem& product, const Tile& tile, const SortedRows& rows, const Operand& weights,
+                   bool adds, const Matrix& accumulators) {
   thread_local Buffer buffer;
-  const Matrix w = (second ? product.second.b : product.b).data[tile.span.group];
+  const Matrix w = weights.data[tile.span.group];
   const std::vector<Matrix> blocks = weight_blocks(product, w, tile);
   for (const Range depth : split({0, w.rows}, kMaxDepth, kDotColumns)) {
-    const Matrix a = float_rows(segment_rows(product, second), tile.rows, depth, buffer);
+    const Matrix a = float_rows(rows, tile.rows, depth, buffer);
     int64_t col = 0;
     for (const Matrix& part : blocks) {
       multiply(a, block(part, depth, {0, part.cols}), accumulators.columns(col, part.cols),
-               second || depth.begin > 0, product.batch_invariant);
+               adds || depth.begin > 0, product.batch_invariant);
       col += part.cols;
     }
   }
@@ -70,9 +70,13 @@ void compute_tile(const Problem& product, const Tile& tile) {
   if (product.b.quantized != nullptr) {
     multiply_packed(product, tile, accumulators);
   } else {
-    multiply_segment(product, tile, false, accumulators);
+    multiply_term(product, tile, segment_rows(product, false), product.b, false, accumulators);
   }
-  if (product.adds_second()) multiply_segment(product, tile, true, accumulators);
+  if (product.adds_second())
+    multiply_term(product, tile, segment_rows(product, true), product.second.b, true, accumulators);
+  apply_factors(product, tile, accumulators);
+  if (const Segment& adapter = product.adapter)
+    multiply_term(product, tile, sorted_rows(product, adapter.a), adapter.b, true, accumulators);
   finish_tile(product, tile, accumulators);
 }
 

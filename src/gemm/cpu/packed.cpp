@@ -210,9 +210,8 @@ bool can_multiply_packed(const Problem& product) {
   const bool has_plain_rows = a.quantized == nullptr && !a.scales && size_of(a.dtype()) > 1;
   return product.kind == Kind::kFprop && b.quantized != nullptr && b.transposed && !b.columnwise &&
          !b.scales && has_plain_rows && a.matrix().cols > 0 && product.groups.count > 0 &&
-         product.next == nullptr && !product.second.a &&
-         (!product.second.b || product.second.b.quantized != nullptr) && !product.epilogue.accumulate &&
-         (product.only_stores() || product.activation_type() == a.dtype());
+         product.next == nullptr && (!product.second.b || product.second.b.quantized != nullptr) &&
+         !product.epilogue.accumulate && (product.only_stores() || product.activation_type() == a.dtype());
 }
 
 void multiply_packed(const Problem& product, const Tile& tile, const Matrix& accumulators) {

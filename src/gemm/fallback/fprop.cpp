@@ -198,6 +198,7 @@ void multiply_in_batches(Stage stage, const Problem& product) {
                     product.groups.rows};
     batch.b = {{product.b.transposed ? scratch.transposed() : scratch, count, size}, product.b.scales};
     batch.b.scales.values = groups_of(product.b.scales.values, first, count);
+    batch.adapter.b.data = groups_of(product.adapter.b.data, first, count);
     batch.epilogue.bias = product.epilogue.bias.row_range(first, count);
     batch.epilogue.zero_fill = product.epilogue.zero_fill && first == 0;
     gemm::run(stage, batch);
@@ -227,7 +228,7 @@ void multiply_nothing(Stage stage, Problem product) {
   const DType dtype = product.a.dtype();
   product.a = Operand::rows(stage.take_matrix(dtype, product.groups.rows, 0));
   product.b = {stage.take_stack(dtype, product.groups.count, 0, product.product_width())};
-  if (!product.second.a) product.second = {};
+  product.second = {};
   gemm::run(stage, product);
 }
 

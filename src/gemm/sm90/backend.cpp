@@ -66,9 +66,9 @@ bool takes_fprop_or_dgrad(const Problem& product) {
   const auto is_loadable = [&](const MatrixStack& stack) {
     return cuda::is_mappable(as_stored(stack, k_major));
   };
-  return product.groups.rows > 0 && can_read_rows(product.a.matrix()) && is_loadable(w) &&
-         !product.second.a && (!product.second.b || is_loadable(product.second.b.data)) &&
-         w.first.rows % kVector == 0 && w.first.cols % kVector == 0 &&
+  return product.groups.rows > 0 && can_read_rows(product.a.matrix()) && is_loadable(w) && !product.adapter &&
+         (!product.second.b || is_loadable(product.second.b.data)) && w.first.rows % kVector == 0 &&
+         w.first.cols % kVector == 0 &&
          (!product.out || can_store(product.out.matrix(), product.a.dtype())) &&
          is_vectorizable(product.epilogue.preactivation) &&
          is_vectorizable(product.epilogue.grad_preactivation) &&
