@@ -16,12 +16,20 @@
  * can free `preactivation` before it allocates the largest gradient. Each function ignores the others'
  * fields.
  * To lower the peak further, ask the up half for grad_x first and for the other gradients in a second call.
+ *
+ * The fused FP8 layer is a faster and smaller way to run TURNOUT_RECIPE_FP8_BLOCK. It needs a bfloat16 x, d
+ * and n that are positive multiples of 16, and power-of-two scales; to train, also weights that are not
+ * frozen in a quantized form. Inference takes it unasked. Training takes it if `preactivation` and
+ * `grad_preactivation` are two contiguous uint8 tensors of shape [T * k, TURNOUT_FP8_PREACTIVATION_BYTES(h)],
+ * aligned to 16 bytes.
  */
 #ifndef TURNOUT_EXPERTS_H_
 #define TURNOUT_EXPERTS_H_
 
 #include "turnout/core.h"
 #include "turnout/quant.h"
+
+#define TURNOUT_FP8_PREACTIVATION_BYTES(h) ((h) + (h) / 32 + 8)
 
 /* With g = min(gate, limit) and u = clamp(up, -limit, limit). GELU is the erf form, unless its name
  * says tanh. */
@@ -86,7 +94,11 @@ typedef struct turnout_experts_args {
 
   /* More of the layer. Each quantized weight takes the place of its tensor and has no gradient: L batches
    * with a row-wise copy and `transposed` set, as in turnout_grouped_gemm_args. Gate and up have one format.
-   */
+   *
+   * With a recipe, quantized_w_up and quantized_w_down may instead stand beside their tensors, so that
+   * several calls quantize a weight once. Each must then be that weight in the recipe's format, with both
+   * copies, and with the rows of w_gate before those of w_up. The products read it, and the tensor gets its
+   * gradient. */
   const turnout_quantized* quantized_w_up;
   const turnout_quantized* quantized_w_gate;
   const turnout_quantized* quantized_w_down;

@@ -91,7 +91,8 @@ struct Segment {
 };
 
 // What becomes of a row of p + bias[g], of n columns (2n if the activation is gated and applied). T is the
-// type of the pre-activations, and of every matrix here except where noted.
+// type of the pre-activations, and of every matrix here except where noted. The activations also have forms
+// with 8-bit results, which quantizing_epilogue.h describes.
 enum class Finish : uint8_t {
   // out = p, in any float type. If the slots of an fprop have weights, out = slots.weight(r) * (p rounded to
   // T).
