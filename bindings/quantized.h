@@ -36,7 +36,8 @@ inline void add_quantized_fields(std::vector<Field>& fields, std::string_view ar
                        FIELD(col_data),
                        FIELD(col_scale),
                        FIELD(col_amax),
-                       FIELD(unsigned_hadamard)}) {
+                       FIELD(unsigned_hadamard),
+                       FIELD(row_zero_point)}) {
     member.name = names.emplace_back(std::string(argument).append("_").append(member.name));
     member.offset += offset;
     fields.push_back(std::move(member));

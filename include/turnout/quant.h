@@ -1,5 +1,6 @@
-/* Quantization to MXFP8, MXFP4, NVFP4 and FP8, with TransformerEngine's bytes. docs/formats.md has the
- * arithmetic and the scale layouts. Limits: 8192 splits (4096 from a host list), and 2^30 rows or columns. */
+/* Quantization to MXFP8, MXFP4, NVFP4 and FP8, with TransformerEngine's bytes, and to INT4. docs/formats.md
+ * has the arithmetic and the scale layouts. Limits: 8192 splits (4096 from a host list), and 2^30 rows or
+ * columns. */
 #ifndef TURNOUT_QUANT_H_
 #define TURNOUT_QUANT_H_
 
@@ -10,9 +11,13 @@ typedef enum turnout_format {
   TURNOUT_FORMAT_MXFP8_E5M2 = 1,
   TURNOUT_FORMAT_MXFP4 = 2, /* E2M1, with an E8M0 scale per 1x32 block */
   TURNOUT_FORMAT_NVFP4 = 3, /* E2M1, with an E4M3 scale per 1x16 (default) or 16x16 block and a global one */
-  TURNOUT_FORMAT_FP8 = 4,   /* E4M3, with a float32 scale per part (default), 1x128 or 128x128 block */
-  TURNOUT_FORMAT_FP8_E5M2 = 5
+  TURNOUT_FORMAT_FP8 = 4,   /* E4M3, with a float32 scale per part (default), row, 1x128 or 128x128 */
+  TURNOUT_FORMAT_FP8_E5M2 = 5,
+  TURNOUT_FORMAT_INT4 = 6 /* 0 to 15, with a 16-bit scale per 1x32 (default), 1x64 or 1x128 block */
 } turnout_format;
+
+/* As `block_cols`, beside a `block_rows` of 1: FP8 with one scale for each row. */
+#define TURNOUT_WHOLE_ROW (-1)
 
 /* How a tensor divides into parts: matrices that are each quantized as if alone. */
 typedef enum turnout_arrangement {
@@ -57,11 +62,14 @@ typedef enum turnout_recipe_option {
  *   FP8        [M, K]         [K, M]         [1]                      [1]
  *   1x128      [M, K]         [K, M]         [K/b, M^4]               [M/b, K^4]
  *   128x128    [M, K]         [K, M]         [M/b, (K/b)^4]           [K/b, (M/b)^4]
+ *   FP8 rows   [M, K]         none           [M, 1]                   none
+ *   INT4       [M, K/2]       none           [M, K/b]                 none
  *
  * where division rounds up and n^a is n rounded up to a multiple of a. Under `hadamard`, col_data is
  * [K, (M^16)/2]. Data is uint8 or the matching float8 type, with stride 1 on its last axis. So are scales,
- * except FP8's, which are float32. Scales are contiguous, and 4-byte aligned where written. Compact ones
- * that are only read, and not split, may have any strides and leave out their padding, as checkpoints do.
+ * except FP8's, which are float32, and INT4's, which are float16 or bfloat16. Scales are contiguous, and
+ * 4-byte aligned where written. Compact ones that are only read, and not split, may have any strides and
+ * leave out their padding, as checkpoints do. The last two formats are for weights, and have no splits.
  *
  * With batches, [M, ...] data is arranged like the tensor, and all other buffers gain a leading num_parts
  * axis.
@@ -99,6 +107,10 @@ typedef struct turnout_quantized {
   const DLTensor* col_amax; /* NVFP4: float32 [parts] */
 
   int64_t unsigned_hadamard; /* nonzero, beside `hadamard`: the transform has no random signs */
+
+  /* INT4, optional: uint8 from 0 to 16, with the shape of `row_scale` and the same rule for strides. An
+   * element is (code - zero point) * scale, where the zero point is 8 if they are left out. */
+  const DLTensor* row_zero_point;
 } turnout_quantized;
 
 /* Writes every byte of out's buffers, `offsets` included; padding and rows past the last split are zero.
@@ -113,7 +125,7 @@ typedef struct turnout_quantize_args {
   int64_t num_host_sizes;
   turnout_scale_rule scale_rule;
   int32_t pow2;       /* nonzero: FP8 scales are powers of two */
-  int32_t stochastic; /* nonzero: 4-bit elements round at random, by the seed and their place in their part */
+  int32_t stochastic; /* nonzero: E2M1 elements round at random, by the seed and their place in their part */
   uint64_t seed;
   const DLTensor* seed_tensor; /* optional, one 32-bit or 64-bit integer, added to the seed modulo 2^64 */
   const turnout_quantized* out;

@@ -25,7 +25,8 @@ inline bool is_basic(const Problem& product) {
 inline bool is_packed(const Problem& product) {
   const Operand& a = product.a;
   return product.kind == Kind::kFprop && product.b.quantized != nullptr && product.b.transposed &&
-         !product.adapter && a.quantized == nullptr && !a.scales && a.dtype() == DType::kBFloat16 &&
+         !product.b.quantized->format.is_for_weights() && !product.adapter && a.quantized == nullptr &&
+         !a.scales && a.dtype() == DType::kBFloat16 &&
          (product.only_stores() || product.activation_type() == DType::kBFloat16) &&
          product.groups.count > 0 && product.groups.rows > 0 && a.matrix().cols > 0 &&
          product.output_width() > 0;

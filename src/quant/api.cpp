@@ -67,13 +67,13 @@ ScaleRule read_scale_rule(const turnout_quantize_args& args, const Format& forma
       "scale_rule 'floor' needs one of the MX formats");
   require(rule != TURNOUT_SCALE_RULE_DEEPGEMM ||
               (format.family == Family::kFp8 && !format.e5m2 && format.blocking != Blocking::kPart),
-          "scale_rule 'deepgemm' needs fp8 with 1x128 or 128x128 blocks");
+          "scale_rule 'deepgemm' needs fp8 with 1x128 or 128x128 blocks, or a scale for each row");
   return static_cast<ScaleRule>(rule);
 }
 
 Rounding read_rounding(Call& call, const turnout_quantize_args& args, const Format& format, DType input) {
   require(args.pow2 == 0 || format.family == Family::kFp8, "pow2 needs fp8 or fp8_e5m2");
-  require(args.stochastic == 0 || element_bits(format.family) == 4,
+  require(args.stochastic == 0 || format.family == Family::kNvFp4 || format.family == Family::kMxFp4,
           "a seed for stochastic rounding needs nvfp4 or mxfp4");
   require(args.stochastic != 0 || (args.seed == 0 && args.seed_tensor == nullptr),
           "seed and seed_tensor must be left out unless stochastic is set");
@@ -124,8 +124,9 @@ void dequantize(Call& call, const turnout_dequantize_args& args) {
 
 void convert_scales(Call& call, const turnout_convert_scales_args& args) {
   const Descriptor from(call, args.quantized, "quantized", Access::kRead);
-  require(!from.tensor().format.has_float_scales(),
-          "quantized must have 8-bit scales, got FP8's float32 ones");
+  const Format& format = from.tensor().format;
+  require(format.scale_bytes() == 1, "quantized must have 8-bit scales, got ",
+          format.has_float_scales() ? "FP8's float32" : "INT4's 16-bit", " ones");
   ConvertJob job{from.tensor(), from.tensor(), read_copy_choice(args.columnwise, from.tensor())};
   job.to.swizzled = args.swizzle != 0;
   const Copy scales_alone{.present = true,

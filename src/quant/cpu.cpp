@@ -8,6 +8,7 @@
 #include "core/parallel.h"
 #include "quant/encoder.h"
 #include "quant/squares.h"
+#include "quant/weight_encoder.h"
 
 namespace turnout::quant {
 namespace {
@@ -166,6 +167,20 @@ TURNOUT_CPU_CLONES void decode_squares(const DequantizeJob& job, const Tile& til
   for (int index = 0; index < kSquaresPerTile; ++index) squares.dequantize(tile, index);
 }
 
+template <Family kFamily, typename T>
+TURNOUT_CPU_CLONES void encode_weight_blocks(const QuantizeJob& job, int64_t begin, int64_t end) {
+  for (int64_t index = begin; index < end; ++index)
+    WeightBlock<kFamily, T>(job, index).encode(0, 1, [](float value) { return value; });
+}
+
+void quantize_weights(const QuantizeJob& job) {
+  const int64_t per_task = kTilesPerTask * kTileSide * kTileSide / max_of(weight_block_length(job.out), 1);
+  dispatch_weight_block(job, [&]<Family kFamily, typename T>() {
+    parallel_for(count_weight_blocks(job.out), max_of<int64_t>(per_task, 1),
+                 [&](int64_t begin, int64_t end) { encode_weight_blocks<kFamily, T>(job, begin, end); });
+  });
+}
+
 }  // namespace
 
 void fill_offsets_on_cpu(std::span<const int64_t> sizes, const QuantizedTensor& out) {
@@ -178,6 +193,7 @@ void fill_offsets_on_cpu(std::span<const int64_t> sizes, const QuantizedTensor& 
 }
 
 void run_on_cpu(const QuantizeJob& job) {
+  if (job.out.format.is_for_weights()) return quantize_weights(job);
   prepare(job.out);
   if (job.out.format.needs_part_amax()) {
     for_each_tile(job.out, [&](int /*band*/, const Tile& tile) {
@@ -188,7 +204,8 @@ void run_on_cpu(const QuantizeJob& job) {
     for (const bool columnwise : {false, true}) {
       if (tile.part.rows == 0 || !job.out.copy(columnwise).present) continue;
       dispatch_family(job.out.format.family, [&]<Family kFamily>() {
-        encode_tile<kFamily>(job, tile, columnwise, *load(job, tile, columnwise));
+        if constexpr (kFamily != Family::kInt4)
+          encode_tile<kFamily>(job, tile, columnwise, *load(job, tile, columnwise));
       });
     }
   });

@@ -9,12 +9,15 @@
 
 namespace turnout::quant {
 
-// The values of codes, before any scale. The GPU converts two at a time, by way of float16.
+// The values of codes, before any zero point or scale. The GPU converts two at a time, by way of float16.
 template <Family kFamily, typename Fp8, int kBytes, int kCount>
 TURNOUT_HOST_DEVICE void decode_codes(const Words<kBytes>& codes, float (&values)[kCount]) {
   TURNOUT_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if constexpr (element_bits(kFamily) == 4) {
+    if constexpr (kFamily == Family::kInt4) {
+      // As the last bits of 2^23, which takes no conversion.
+      values[i] = bit_cast<float>(0x4B000000U | (codes.words[i / 8] >> (i % 8 * 4) & 15U)) - 0x1p23F;
+    } else if constexpr (element_bits(kFamily) == 4) {
       if (i % 8 < 4) decode_e2m1_pair(codes.words[i / 8], i % 8, values[i], values[i + 4]);
     } else if (i % 2 == 0) {
       decode_fp8_pair<Fp8>(codes.words[i / 4] >> (i % 4 * 8), values[i], values[i + 1]);
@@ -27,7 +30,8 @@ TURNOUT_HOST_DEVICE void decode_codes(const Words<kBytes>& codes, float (&values
 template <Family kFamily>
 class Decoder {
  public:
-  using StoredScale = std::conditional_t<kFamily == Family::kFp8, uint32_t, uint8_t>;
+  using StoredScale = std::conditional_t<kFamily == Family::kFp8, uint32_t,
+                                         std::conditional_t<kFamily == Family::kInt4, uint16_t, uint8_t>>;
 
   // `exact` leaves out the float32 scales.
   TURNOUT_HOST_DEVICE Decoder(const QuantizedTensor& tensor, const Part& part, bool columnwise,
@@ -38,22 +42,33 @@ class Decoder {
         part_(part.index),
         global_kind_(exact ? GlobalScale::kMultiplier : tensor.copy(columnwise).global_kind),
         global_(tensor.copy(columnwise).global),
+        zero_points_(kFamily == Family::kInt4 && format_.has_zero_points ? tensor.zero_points[part.index]
+                                                                         : Matrix{}),
         from_(tensor.part_copy(part, columnwise)) {}
 
   TURNOUT_HOST_DEVICE const PartCopy& source() const { return from_; }
 
   TURNOUT_HOST_DEVICE const StoredScale* stored_scale(int line, int element) const {
     const auto* scales = reinterpret_cast<const StoredScale*>(from_.scales);
-    const int block = element / block_length(kFamily);
+    const int block = block_of(element);
     if (kFamily != Family::kFp8 || format_.blocking == Blocking::kLine)
       return scales + from_.scale_index(line, block);
+    if (format_.blocking == Blocking::kRow) return scales + line * from_.outer_stride;
     return format_.blocking == Blocking::kPart ? scales : scales + from_.scale_index(line / kTileSide, block);
   }
 
   // From one line's stored scale to the next one's, within an aligned run of 32 lines.
   TURNOUT_HOST_DEVICE int64_t scale_step() const {
-    if (kFamily == Family::kFp8) return format_.blocking == Blocking::kLine ? from_.outer_stride : 0;
+    if (kFamily == Family::kFp8)
+      return format_.blocking == Blocking::kLine || format_.blocking == Blocking::kRow ? from_.outer_stride
+                                                                                       : 0;
     return from_.swizzled ? 16 : from_.outer_stride;
+  }
+
+  // What is taken from the value of an INT4 code before its scale.
+  TURNOUT_HOST_DEVICE float zero_point(int line, int element) const {
+    return static_cast<float>(format_.has_zero_points ? *zero_points_.at<uint8_t>(line, block_of(element))
+                                                      : kMiddleCode);
   }
 
   // NVFP4's number for the part, or for the line's run of it.
@@ -66,7 +81,9 @@ class Decoder {
   // The function from a stored scale to the scale, unless NVFP4's global one is a divisor.
   TURNOUT_HOST_DEVICE auto multiplying_rule(int line) const {
     const float range = global_kind_ == GlobalScale::kAmax ? 1 / kNvFp4Range : 1;
-    return [exact = exact_, number = global(line), range](uint32_t stored) {
+    return [exact = exact_, number = global(line), range, float16 = format_.float16_scales](uint32_t stored) {
+      if (kFamily == Family::kInt4)
+        return float16 ? to_float(Float16{static_cast<uint16_t>(stored)}) : bit_cast<float>(stored << 16);
       if (kFamily == Family::kFp8) return exact ? 1.0F : bit_cast<float>(stored);
       return kFamily == Family::kNvFp4 ? (decode_fp8<E4M3>(stored) * number) * range : decode_e8m0(stored);
     };
@@ -103,17 +120,27 @@ class Decoder {
     } else {
       decode_codes<kFamily, E4M3>(stored, values);
     }
+    if constexpr (kFamily == Family::kInt4) {
+      const float zero = zero_point(line, element);
+      TURNOUT_UNROLL
+      for (float& value : values) value -= zero;
+    }
     TURNOUT_UNROLL
     for (float& value : values) value = rounded_product(value, factor);
   }
 
  private:
+  TURNOUT_HOST_DEVICE int block_of(int element) const {
+    return kFamily == Family::kInt4 ? element >> format_.block_shift : element / block_length(kFamily);
+  }
+
   Format format_;
   bool lines_are_rows_;
   bool exact_;
   int part_;
   GlobalScale global_kind_;
   Matrix global_;
+  Matrix zero_points_;
   PartCopy from_;
 };
 

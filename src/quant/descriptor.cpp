@@ -1,6 +1,7 @@
 #include "quant/descriptor.h"
 
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "quant/jobs.h"
@@ -14,14 +15,20 @@ Format read_format(const turnout_quantized& fields) {
   const FormatEntry& entry = kFormats.at(index);
   const bool is_fp8 = entry.family == Family::kFp8;
   Format format{entry.family, is_fp8 ? Blocking::kPart : Blocking::kLine, entry.e5m2};
-  if (fields.block_rows != 0 || fields.block_cols != 0) {
-    const int length = block_length(entry.family);
+  int length = block_length(entry.family);
+  if (is_fp8 && fields.block_rows == 1 && fields.block_cols == TURNOUT_WHOLE_ROW) {
+    format.blocking = Blocking::kRow;
+  } else if (fields.block_rows != 0 || fields.block_cols != 0) {
+    if (entry.family == Family::kInt4 && (fields.block_cols == 64 || fields.block_cols == 128))
+      length = fields.block_cols;
     const bool is_square = fields.block_rows == length && (is_fp8 || entry.family == Family::kNvFp4);
     require(fields.block_cols == length && (fields.block_rows == 1 || is_square), "block must be ",
             entry.blocks, " for ", entry.name, ", got ", fields.block_rows, "x", fields.block_cols);
     format.blocking = is_square ? Blocking::kSquare : Blocking::kLine;
   }
-  require(fields.swizzled == 0 || !is_fp8, "only 8-bit scales can be swizzled, got ", entry.name);
+  if (entry.family == Family::kInt4) format.block_shift = std::countr_zero(static_cast<uint32_t>(length));
+  require(fields.swizzled == 0 || format.scale_bytes() == 1, "only 8-bit scales can be swizzled, got ",
+          entry.name);
   if (fields.hadamard != 0) {
     require(entry.family == Family::kNvFp4, "the Hadamard transform needs nvfp4, got ", entry.name);
     require(format.blocking == Blocking::kLine, "the Hadamard transform needs 1x16 blocks, got 16x16");
@@ -52,6 +59,9 @@ Descriptor::Descriptor(Call& call, const turnout_quantized* given, const char* n
     tensor_.row = read_copy(call, false);
     tensor_.col = read_copy(call, true);
     require(tensor_.row.present || tensor_.col.present, "row_data or col_data is required, got neither");
+    if (tensor_.format.family == Family::kInt4)
+      tensor_.format.float16_scales = tensor_.row.scales.first.dtype == DType::kFloat16;
+    read_zero_points(call);
   } catch (const Error& error) {
     fail(error.status(), name, ": ", error.what());
   }
@@ -72,6 +82,11 @@ void Descriptor::read_layout() {
   tensor_.unsigned_hadamard = fields_.unsigned_hadamard != 0;
   require(tensor_.hadamard || !tensor_.unsigned_hadamard, "unsigned_hadamard needs the Hadamard transform");
   tensor_.is_split = arrangement == TURNOUT_ARRANGEMENT_SPLITS;
+  if (tensor_.format.is_for_weights()) {
+    require(!tensor_.is_split, "int4, and FP8 with a scale for each row, must not have splits");
+    require(fields_.col_data == nullptr,
+            "col_data must be left out for int4, and for FP8 with a scale for each row");
+  }
   tensor_.parts = is_whole ? 1 : read_length(fields_.num_parts, "num_parts");
   tensor_.rows = read_length(fields_.rows, "rows");
   tensor_.cols = read_length(fields_.cols, "cols");
@@ -140,6 +155,16 @@ void Descriptor::read_global(Call& call, bool columnwise, Copy& copy) const {
   copy.global = global.matrix();
 }
 
+void Descriptor::read_zero_points(Call& call) {
+  if (fields_.row_zero_point == nullptr) return;
+  Format& format = tensor_.format;
+  require(format.family == Family::kInt4, "row_zero_point must be left out: only int4 has zero points");
+  const Tensor points = take(call, fields_.row_zero_point, "row_zero_point").expect_dtype({DType::kUInt8});
+  if (access_ == Access::kWrite) points.expect_contiguous();
+  tensor_.zero_points = part_after_part(points, tensor_.rows, pieces(tensor_.cols, format.block()));
+  format.has_zero_points = true;
+}
+
 Tensor Descriptor::take(Call& call, const DLTensor* buffer, const char* name) const {
   return access_ == Access::kWrite ? call.output(buffer, name) : call.input(buffer, name);
 }
@@ -193,6 +218,8 @@ MatrixStack Descriptor::arrange_scales(const Tensor& scales, bool columnwise, Ac
   const Format& format = tensor_.format;
   if (format.has_float_scales()) {
     scales.expect_dtype({DType::kFloat32});
+  } else if (format.family == Family::kInt4) {
+    scales.expect_dtype({DType::kFloat16, DType::kBFloat16});
   } else {
     scales.expect_dtype(
         {DType::kUInt8, format.family == Family::kNvFp4 ? DType::kFloat8E4M3 : DType::kFloat8E8M0});

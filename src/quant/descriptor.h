@@ -35,6 +35,7 @@ class Descriptor {
   void read_offsets(Call& call);
   Copy read_copy(Call& call, bool columnwise) const;
   void read_global(Call& call, bool columnwise, Copy& copy) const;
+  void read_zero_points(Call& call);
   Tensor take(Call& call, const DLTensor* buffer, const char* name) const;
   bool has_batches() const;
   MatrixStack like_values(const Tensor& buffer, int64_t rows, int64_t cols) const;

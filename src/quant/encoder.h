@@ -15,6 +15,31 @@ TURNOUT_HOST_DEVICE uint32_t encode_fp8_word(const float* values, const float* m
   return encode_fp8_pair<Fp8>(scaled(0), scaled(1)) | encode_fp8_pair<Fp8>(scaled(2), scaled(3)) << 16;
 }
 
+template <typename Fp8>
+TURNOUT_HOST_DEVICE Words<16> encode_fp8_run(const Run& from, float multiplier) {
+  Words<16> codes;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes.words[i] = encode_fp8_word<Fp8, 0>(from.values + 4 * i, &multiplier);
+#else
+  uint8_t bytes[kRunLength];  // a loop that vectorizes
+  for (int i = 0; i < kRunLength; ++i) bytes[i] = encode_fp8<Fp8>(from.values[i] * multiplier);
+  codes = bit_cast<Words<16> >(bytes);
+#endif
+  return codes;
+}
+
+TURNOUT_HOST_DEVICE Words<16> encode_fp8_run(const Run& from, float multiplier, bool e5m2) {
+  return e5m2 ? encode_fp8_run<E5M2>(from, multiplier) : encode_fp8_run<E4M3>(from, multiplier);
+}
+
+// For FP8 with float32 scales.
+TURNOUT_HOST_DEVICE BlockScale float_block_scale(float amax, const Format& format, const Rounding& rounding) {
+  if (rounding.keeps_faults && amax > FLT_MAX) return {1, bit_cast<uint32_t>(NAN)};
+  if (rounding.rule == ScaleRule::kDeepGemm) return deepgemm_scale(amax, rounding.pow2);
+  return fp8_scale(amax, format.e5m2 ? E5M2::kMax : E4M3::kMax, rounding.on_overflow, rounding.pow2);
+}
+
 // Stores codes at one place in each of a tile's rows of codes, as far as the rows and their bytes exist.
 template <typename Codes>
 class CodeWriter {
@@ -70,8 +95,8 @@ class Encoder {
   TURNOUT_HOST_DEVICE const NvFp4Scaling& nvfp4_scaling() const { return nvfp4_scale_; }
 
   TURNOUT_HOST_DEVICE BlockScale scale_for(float amax) const {
-    const float largest = format_.e5m2 ? E5M2::kMax : E4M3::kMax;
     if constexpr (kFamily == Family::kMxFp8) {
+      const float largest = format_.e5m2 ? E5M2::kMax : E4M3::kMax;
       return mx_scale(amax, largest, format_.e5m2 ? 1 / E5M2::kMax : 1 / E4M3::kMax, rounding_.rule);
     } else if constexpr (kFamily == Family::kMxFp4) {
       return mx_scale(amax, kMaxE2M1, 1 / kMaxE2M1, rounding_.rule);
@@ -79,15 +104,13 @@ class Encoder {
       const uint32_t code = nvfp4_scale_.code_for(amax);
       return {nvfp4_scale_.multiplier_for(code), code};
     } else {
-      if (rounding_.keeps_faults && amax > FLT_MAX) return {1, bit_cast<uint32_t>(NAN)};
-      if (rounding_.rule == ScaleRule::kDeepGemm) return deepgemm_scale(amax, rounding_.pow2);
-      return fp8_scale(amax, largest, rounding_.on_overflow, rounding_.pow2);
+      return float_block_scale(amax, format_, rounding_);
     }
   }
 
   TURNOUT_HOST_DEVICE Codes encode(const Run& from, float multiplier, int line, int run) const {
     if constexpr (element_bits(kFamily) == 8) {
-      return format_.e5m2 ? encode_fp8_run<E5M2>(from, multiplier) : encode_fp8_run<E4M3>(from, multiplier);
+      return encode_fp8_run(from, multiplier, format_.e5m2);
     } else {
       if (!rounding_.stochastic) {
         return {{encode_e2m1_word<false>(from.values, multiplier),
@@ -133,20 +156,6 @@ class Encoder {
   }
 
  private:
-  template <typename Fp8>
-  TURNOUT_HOST_DEVICE static Codes encode_fp8_run(const Run& from, float multiplier) {
-    Codes codes;
-#ifdef __CUDA_ARCH__
-#pragma unroll
-    for (int i = 0; i < 4; ++i) codes.words[i] = encode_fp8_word<Fp8, 0>(from.values + 4 * i, &multiplier);
-#else
-    uint8_t bytes[kRunLength];  // a loop that vectorizes
-    for (int i = 0; i < kRunLength; ++i) bytes[i] = encode_fp8<Fp8>(from.values[i] * multiplier);
-    codes = bit_cast<Codes>(bytes);
-#endif
-    return codes;
-  }
-
   Format format_;
   Rounding rounding_;
   bool columnwise_;

@@ -20,15 +20,19 @@ struct Run {
   float values[kRunLength];
 };
 
-enum class Family : uint8_t { kMxFp8, kMxFp4, kNvFp4, kFp8 };
+enum class Family : uint8_t { kMxFp8, kMxFp4, kNvFp4, kFp8, kInt4 };
 
-// What shares a scale.
-enum class Blocking : uint8_t { kLine, kSquare, kPart };
+// What shares a scale: a block of a line, a square of such blocks, a whole part or a whole row.
+enum class Blocking : uint8_t { kLine, kSquare, kPart, kRow };
+
+// INT4's zero point, where a tensor has none of its own.
+inline constexpr uint32_t kMiddleCode = 8;
 
 TURNOUT_HOST_DEVICE constexpr int element_bits(Family family) {
-  return family == Family::kMxFp4 || family == Family::kNvFp4 ? 4 : 8;
+  return family == Family::kMxFp4 || family == Family::kNvFp4 || family == Family::kInt4 ? 4 : 8;
 }
 
+// For INT4 it is the shortest: see Format::block.
 TURNOUT_HOST_DEVICE constexpr int block_length(Family family) {
   if (family == Family::kFp8) return 128;
   return family == Family::kNvFp4 ? 16 : 32;
@@ -38,10 +42,28 @@ struct Format {
   Family family = Family::kMxFp8;
   Blocking blocking = Blocking::kLine;
   bool e5m2 = false;
+  // INT4's:
+  uint8_t block_shift = 0;      // a block has 1 << block_shift elements
+  bool float16_scales = false;  // or else bfloat16
+  bool has_zero_points = false;
 
   bool operator==(const Format&) const = default;
   TURNOUT_HOST_DEVICE bool has_float_scales() const { return family == Family::kFp8; }
-  TURNOUT_HOST_DEVICE int scale_bytes() const { return has_float_scales() ? 4 : 1; }
+  // Whether float32 scales change along a line.
+  TURNOUT_HOST_DEVICE bool has_float_blocks() const {
+    return has_float_scales() && (blocking == Blocking::kLine || blocking == Blocking::kSquare);
+  }
+  // These have neither a column-wise copy nor splits.
+  TURNOUT_HOST_DEVICE bool is_for_weights() const {
+    return family == Family::kInt4 || blocking == Blocking::kRow;
+  }
+  TURNOUT_HOST_DEVICE int block() const {
+    return family == Family::kInt4 ? 1 << block_shift : block_length(family);
+  }
+  TURNOUT_HOST_DEVICE int scale_bytes() const {
+    if (family == Family::kInt4) return 2;
+    return has_float_scales() ? 4 : 1;
+  }
   TURNOUT_HOST_DEVICE bool scales_whole_parts() const {
     return has_float_scales() && blocking == Blocking::kPart;
   }
@@ -70,8 +92,9 @@ inline constexpr std::array kFormats{
     FormatEntry{"mxfp8_e5m2", Family::kMxFp8, true, "1x32"},
     FormatEntry{"mxfp4", Family::kMxFp4, false, "1x32"},
     FormatEntry{"nvfp4", Family::kNvFp4, false, "1x16 or 16x16"},
-    FormatEntry{"fp8", Family::kFp8, false, "1x128 or 128x128"},
-    FormatEntry{"fp8_e5m2", Family::kFp8, true, "1x128 or 128x128"},
+    FormatEntry{"fp8", Family::kFp8, false, "1x128, 128x128 or a whole row"},
+    FormatEntry{"fp8_e5m2", Family::kFp8, true, "1x128, 128x128 or a whole row"},
+    FormatEntry{"int4", Family::kInt4, false, "1x32, 1x64 or 1x128"},
 };
 
 // Calls `body.operator()<kFamily>()`.
@@ -82,6 +105,7 @@ void dispatch_family(Family family, Body&& body) {
     case Family::kMxFp4: return body.template operator()<Family::kMxFp4>();
     case Family::kNvFp4: return body.template operator()<Family::kNvFp4>();
     case Family::kFp8: return body.template operator()<Family::kFp8>();
+    case Family::kInt4: return body.template operator()<Family::kInt4>();
   }
 }
 
@@ -112,12 +136,14 @@ struct ScaleGrid {
 
 TURNOUT_HOST_DEVICE ScaleGrid scale_grid(Format format, bool columnwise, int rows, int cols) {
   const int lines = columnwise ? cols : rows;
-  const int blocks = pieces(columnwise ? rows : cols, block_length(format.family));
+  const int blocks = pieces(columnwise ? rows : cols, format.block());
+  if (format.family == Family::kInt4) return {lines, blocks, lines, blocks, false};
   if (!format.has_float_scales()) {
     return {lines, blocks, padded(lines, 128), padded(blocks, 4), columnwise && !format.transposes(true)};
   }
   if (format.blocking == Blocking::kLine) return {lines, blocks, padded(lines, 4), blocks, true};
   if (format.blocking == Blocking::kPart) return {};
+  if (format.blocking == Blocking::kRow) return {lines, 1, lines, 1, false};
   const int squares = pieces(lines, 128);
   return {squares, blocks, squares, padded(blocks, 4), false};
 }

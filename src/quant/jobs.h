@@ -98,6 +98,9 @@ void run(const Queue& queue, const Job& job) {
   queue.run([&] { run_on_cpu(job); }, [&] { run_on_gpu(queue.stream, job); });
 }
 
+// What run_on_gpu does for a format that is_for_weights().
+void quantize_weights_on_gpu(void* stream, const QuantizeJob& job);
+
 // Writes what no tile will: each part's starting amax, the gaps of splits and, if given, `part_of_band`.
 void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band);
 

@@ -81,6 +81,7 @@ struct QuantizedTensor {
   int32_t* offsets = nullptr;
   Copy row;
   Copy col;
+  MatrixStack zero_points;  // INT4's, optional: uint8 [rows, blocks], with strides of their own
 
   TURNOUT_HOST_DEVICE const Copy& copy(bool columnwise) const { return columnwise ? col : row; }
   MatrixStack fp8_codes(bool columnwise) const {

@@ -240,6 +240,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) quantize_tiles(Quan
 }  // namespace
 
 void run_on_gpu(void* stream, const QuantizeJob& job) {
+  if (job.out.format.is_for_weights()) return quantize_weights_on_gpu(stream, job);
   prepare_on_gpu(stream, job.out, job.part_of_band);
   dispatch_float(job.x.first.dtype, [&]<typename T>() {
     const bool aligned = job.x.first.rows_aligned() && job.x.stride * sizeof(T) % 16 == 0;
@@ -247,7 +248,8 @@ void run_on_gpu(void* stream, const QuantizeJob& job) {
         .blocks = job.out.tiles(), .threads = kTileThreads, .shared_bytes = sizeof(Shared<T>)};
     if (job.out.format.needs_part_amax()) cuda::launch(measure_parts<T>, shape, stream, job, aligned);
     dispatch_family(job.out.format.family, [&]<Family kFamily>() {
-      cuda::launch(quantize_tiles<kFamily, T>, shape, stream, job, aligned);
+      if constexpr (kFamily != Family::kInt4)
+        cuda::launch(quantize_tiles<kFamily, T>, shape, stream, job, aligned);
     });
   });
 }

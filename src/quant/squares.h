@@ -112,7 +112,14 @@ class Squares {
     const auto store = [&]<typename Fp8>() {
       float decoded[kSquareSide][kSquareSide];
       TURNOUT_UNROLL
-      for (int i = 0; i < kRows; ++i) decode_codes<kFamily, Fp8>(codes[i], decoded[i]);
+      for (int i = 0; i < kRows; ++i) {
+        decode_codes<kFamily, Fp8>(codes[i], decoded[i]);
+        if constexpr (kFamily == Family::kInt4) {
+          const float zero = decoder_.zero_point(line + i, static_cast<int>(col));
+          TURNOUT_UNROLL
+          for (float& value : decoded[i]) value -= zero;
+        }
+      }
       T* out = out_ + uint64_t{row} * out_pitch_ + col;
       TURNOUT_UNROLL
       for (uint64_t i = 0; i < kRows; ++i) {

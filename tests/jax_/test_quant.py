@@ -78,7 +78,7 @@ def test_no_gradient_flows_back(cpu):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: tj.quantize(X, "int4"), ValueError, "format must be one of"),
+        (lambda: tj.quantize(X, "int3"), ValueError, "format must be one of"),
         (lambda: tj.quantize(X, "fp8", rowwise=False), ValueError, "rowwise or columnwise"),
         (lambda: tj.quantize(X, "fp8").dequantize(columnwise=True), ValueError, "no column-wise copy"),
         (lambda: tj.split_quantize(X, [90, 7], "fp8"), ValueError, "^split_quantize: sizes"),

@@ -284,7 +284,7 @@ def test_a_slower_path_warns_once_per_shape(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("format", "options", "error", "message"),
     [
-        ("int4", {}, ValueError, "format must be one of 'mxfp8'.*got 'int4'"),
+        ("int3", {}, ValueError, "format must be one of 'mxfp8'.*got 'int3'"),
         ("mxfp8", {"block": (1, 16)}, ValueError, r"block must be \(1, 32\) for mxfp8, got \(1, 16\)"),
         ("nvfp4", {"block": 16}, ValueError, "block must be .* got 16"),
         ("mxfp8", {"rowwise": False}, ValueError, "rowwise or columnwise"),

@@ -71,8 +71,8 @@ class PackedTile {
   PackedTile(const Problem& product, const Tile& tile)
       : product_(product),
         tile_(tile),
-        scales_steps_(product.a.dtype() == DType::kBFloat16 && kFamily == Family::kFp8 &&
-                      !product.b.quantized->format.scales_whole_parts()),
+        scales_steps_(product.a.dtype() == DType::kBFloat16 &&
+                      product.b.quantized->format.has_float_blocks()),
         exact_(product.a.dtype() == DType::kBFloat16 && !scales_steps_),
         dtype_(scales_steps_ ? DType::kFloat32 : product.a.dtype()) {}
 
@@ -83,14 +83,18 @@ class PackedTile {
       const Matrix a = float_rows(sorted_rows(product_, product_.a), tile_.rows, depth, buffer);
       for_each_run(accumulators, [&](Range cols, const Matrix& c) { add_product(a, cols, depth, c); });
     }
-    if (!exact_ || !product_.b.quantized->format.needs_part_amax()) return;
+    if (!exact_ || (kFamily != Family::kFp8 && kFamily != Family::kNvFp4)) return;
     for_each_run(accumulators, [&](Range cols, const Matrix& c) {
       for_each_stretch(cols, c, [](const Stretch& w, const Matrix& own) {
-        const float factor = quant::float_scale(*w.tensor, w.part, false, static_cast<int>(w.lines.begin), 0);
-        for (int64_t row = 0; row < own.rows; ++row) {
-          auto* values = own.at<float>(row);
-          for (int64_t i = 0; i < own.cols; ++i) values[i] *= factor;
+        thread_local std::vector<float> factors;
+        const auto factor_of = [&](int64_t line) {
+          return quant::float_scale(*w.tensor, w.part, false, static_cast<int>(w.lines.begin + line), 0);
+        };
+        factors.assign(own.cols, factor_of(0));
+        if (w.tensor->format.blocking == quant::Blocking::kRow) {
+          for (int64_t i = 1; i < own.cols; ++i) factors[i] = factor_of(i);
         }
+        for (int64_t row = 0; row < own.rows; ++row) scale_row(factors.data(), own.cols, own.at<float>(row));
       });
     });
   }
@@ -209,14 +213,15 @@ bool can_multiply_packed(const Problem& product) {
   const Operand& b = product.b;
   const bool has_plain_rows = a.quantized == nullptr && !a.scales && size_of(a.dtype()) > 1;
   return product.kind == Kind::kFprop && b.quantized != nullptr && b.transposed && !b.columnwise &&
-         !b.scales && has_plain_rows && a.matrix().cols > 0 && product.groups.count > 0 &&
-         product.next == nullptr && (!product.second.b || product.second.b.quantized != nullptr) &&
-         !product.epilogue.accumulate && (product.only_stores() || product.activation_type() == a.dtype());
+         b.quantized->format.family != Family::kInt4 && !b.scales && has_plain_rows && a.matrix().cols > 0 &&
+         product.groups.count > 0 && product.next == nullptr &&
+         (!product.second.b || product.second.b.quantized != nullptr) && !product.epilogue.accumulate &&
+         (product.only_stores() || product.activation_type() == a.dtype());
 }
 
 void multiply_packed(const Problem& product, const Tile& tile, const Matrix& accumulators) {
   quant::dispatch_family(product.b.quantized->format.family, [&]<Family kFamily>() {
-    PackedTile<kFamily>(product, tile).multiply(accumulators);
+    if constexpr (kFamily != Family::kInt4) PackedTile<kFamily>(product, tile).multiply(accumulators);
   });
 }
 

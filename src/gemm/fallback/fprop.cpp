@@ -1,11 +1,10 @@
 // An fprop or a dgrad is rewritten by the first of these that applies:
 //
 //   in turn       a product and its `next` run one after the other.
-//   FP8           both operands are FP8 in blocks along the sum: their codes go on, with tables of their
-//   scales. dequantized   codes times 8-bit scales, which bfloat16 holds exactly, go to scratch, the weights
-//   a batch of
-//                 groups at a time. Float32 scales go on beside them. Beside float16 or float32, an operand
-//                 is dequantized to that type.
+//   FP8           both operands are FP8 in blocks along the sum: their codes go on, with tables of scales.
+//   dequantized   codes times 8-bit scales, which bfloat16 holds exactly, go to scratch, the weights a batch
+//                 of groups at a time. Float32 scales go on beside them. Beside float16 or float32, and in
+//                 INT4, an operand is dequantized to the rows' type.
 //   two passes    the product only stores, and its epilogue follows.
 #include <numeric>
 
@@ -19,12 +18,16 @@ namespace {
 
 using quant::QuantizedTensor;
 
-bool has_float_blocks(const quant::Format& format) {
-  return format.has_float_scales() && !format.scales_whole_parts();
-}
-
 bool has_any_float_scale(const quant::Format& format) {
   return format.has_float_scales() || format.needs_part_amax();
+}
+
+// Whether the weights' float32 scales go on beside their values. In a dgrad, a scale for each row would
+// change with every term of the sum, so it is applied before the values are rounded.
+bool keeps_float_scales(const Problem& product) {
+  const QuantizedTensor* w = product.b.quantized;
+  return w != nullptr && product.a.dtype() == DType::kBFloat16 && has_any_float_scale(w->format) &&
+         (w->format.blocking != quant::Blocking::kRow || product.b.transposed);
 }
 
 // The up weight of a quantized pair, whose rows follow the gate's, or a tensor without copies.
@@ -41,8 +44,8 @@ int64_t rows_per_scale(const Problem& product) {
   const QuantizedTensor& w = *product.b.quantized;
   const QuantizedTensor* up = product.second.b.quantized;
   if (!has_any_float_scale(w.format)) return stored_rows(product);
-  if (has_float_blocks(w.format)) {
-    if (w.format.blocking == quant::Blocking::kLine) return 1;
+  if (w.format.has_float_scales() && !w.format.scales_whole_parts()) {
+    if (w.format.blocking != quant::Blocking::kSquare) return 1;
     return up != nullptr ? std::gcd(w.rows, kScaleBlock) : kScaleBlock;
   }
   const auto run_of = [](const QuantizedTensor& half) {
@@ -53,8 +56,8 @@ int64_t rows_per_scale(const Problem& product) {
 
 // Whether dequantizing the weights leaves scales that change along the sum.
 bool leaves_scaled_steps(const Problem& product) {
-  if (product.b.quantized == nullptr || product.a.dtype() != DType::kBFloat16) return false;
-  return has_float_blocks(product.b.quantized->format) ||
+  if (!keeps_float_scales(product)) return false;
+  return product.b.quantized->format.has_float_blocks() ||
          (!product.b.transposed && rows_per_scale(product) < stored_rows(product));
 }
 
@@ -65,7 +68,7 @@ Scales tabulate_weight_scales(Stage& stage, const Problem& product, const float*
   int64_t run = rows_per_scale(product);
   if (in_blocks && run < rows && run % kScaleBlock == 0) run = kScaleBlock;  // what the fast kernels take
   const int64_t runs = ceil_div(rows, run);
-  const int64_t blocks = has_float_blocks(w.format) ? ceil_div(w.cols, kScaleBlock) : 1;
+  const int64_t blocks = w.format.has_float_blocks() ? ceil_div(w.cols, kScaleBlock) : 1;
   MatrixStack table{Matrix::packed(stage.take<float>(w.parts * runs * blocks), DType::kFloat32, runs, blocks),
                     w.parts, runs * blocks};
   const TabulateWeightScales work{w, paired_weight(product), static_cast<int32_t>(run), factors, table};
@@ -139,7 +142,7 @@ float* dequantize_rows(Stage& stage, Problem& product) {
     stage.for_each(match.items(), match);
     job.exact = true;
     job.exact_parts = match.is_group;
-    if (has_float_blocks(x.format)) {
+    if (x.format.has_float_blocks()) {
       product.a.scales = tabulate_row_scales(stage, x, match.is_group);
     } else {
       factors = match.factors;
@@ -159,6 +162,7 @@ QuantizedTensor groups_of(QuantizedTensor tensor, int32_t first, int32_t count) 
     copy->scales = groups_of(copy->scales, first, count);
     copy->global = copy->global.row_range(first, count);
   }
+  tensor.zero_points = groups_of(tensor.zero_points, first, count);
   tensor.bands = tensor.bands / tensor.parts * count;
   tensor.parts = count;
   return tensor;
@@ -192,7 +196,7 @@ void multiply_in_batches(Stage stage, const Problem& product) {
                                .columnwise = product.b.columnwise,
                                .out = {scratch.row_range(row, w.rows), count, size},
                                .wanted_parts = tables.sizes + first,
-                               .exact = dtype == DType::kBFloat16});
+                               .exact = keeps_float_scales(product)});
     }
     batch.groups = {tables.summaries + first / tables.batch_size, tables.spans + first, count,
                     product.groups.rows};
@@ -213,7 +217,7 @@ void multiply_dequantized(Stage stage, Problem product) {
   }
   const QuantizedTensor* w = product.b.quantized;
   const bool scaled = product.a.scales || leaves_scaled_steps(product);
-  if (w != nullptr && product.a.dtype() == DType::kBFloat16 && has_any_float_scale(w->format)) {
+  if (keeps_float_scales(product)) {
     product.b.scales = tabulate_weight_scales(stage, product, factors, scaled);
   } else if (factors != nullptr) {
     product.b.scales = group_factors(factors, product.groups.count);

@@ -127,7 +127,7 @@ void dispatch_codec(const quant::Format& format, Body&& body) {
     if constexpr (quant::element_bits(kFamily) == 8) {
       if (format.e5m2) return body.template operator()<Codec<kFamily, E5M2>>();
     }
-    body.template operator()<Codec<kFamily>>();
+    if constexpr (kFamily != Family::kInt4) body.template operator()<Codec<kFamily>>();
   });
 }
 
