@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from turnout import _C
-from turnout.torch import dispatch, experts, plan, sorted_experts
+from turnout.torch import _experts_ops, dispatch, experts, plan, sorted_experts
 
 from .checks import opcheck_calls
 from .experts_reference import differentiate, random_layer
@@ -143,9 +143,16 @@ def test_out_with_leading_axes_compiled_and_in_training(device):
         assert torch.equal(experts(**layer, out=out.zero_()), want)
 
 
-def test_the_up_half_gives_the_same_bits_in_one_call_or_two(device, monkeypatch):
+def test_the_inputs_scratch_is_gone_before_the_largest_gradient_exists(device, monkeypatch):
+    """In one call the two would be alive at once, and a step of any size would peak higher."""
+    up_half, calls = _experts_ops._up_backward, []
+
+    def recorded(*arguments):
+        results = up_half(*arguments)
+        calls.append(set(results))
+        return results
+
+    monkeypatch.setattr(_experts_ops, "_up_backward", recorded)
     layer = layer_of(device)
-    want = differentiate(experts, layer, layer["x"], weight_inputs=True)
-    monkeypatch.setattr("turnout.torch._experts_ops._SMALL_SCRATCH_BYTES", 0)
-    got = differentiate(experts, layer, layer["x"], weight_inputs=True)
-    assert [name for name in want if not torch.equal(got[name], want[name])] == []
+    differentiate(experts, layer, layer["x"])
+    assert calls == [{"x"}, {"w_up", "b_up"}]

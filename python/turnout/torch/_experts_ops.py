@@ -19,9 +19,6 @@ from turnout.torch._training import precision_fields, refuse_create_graph
 _DOWN = ("preactivation", "w_down", "b_down", "weights")
 _UP = ("x", "w_up", "w_gate", "b_up", "weights")
 _MAIN_GRADS = ("grad_w_up", "grad_w_gate", "grad_w_down")
-# Up to this much scratch for the input's gradient, the up half is one call. A step this small waits for the
-# host, and not for the device.
-_SMALL_SCRATCH_BYTES = 2**25
 
 
 def _preactivation_width(layer: Tensors, options: Options) -> int:
@@ -146,12 +143,9 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
         (wanted - in_up) & set(_DOWN) | ({"preactivation"} if in_up else set()),
         "w_down",
     )
-    slots = layer["preactivation"].shape[0]
     del layer["grad_out"], layer["preactivation"]  # Before the up half allocates anything.
     # The input's gradient comes first, so that its scratch is gone before the weights' gradients exist.
-    scratch = slots * grad_out.shape[1] * grad_out.itemsize
-    first = in_up if type(scratch) is int and scratch <= _SMALL_SCRATCH_BYTES else in_up & {"x", "weights"}
-    for needs in (first, in_up - first):
+    for needs in (in_up & {"x", "weights"}, in_up - {"x", "weights"}):
         if needs:
             layer["grad_preactivation"] = grads["preactivation"]
             run(_up_backward, _UP, needs, "w_up", "w_gate")
