@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from turnout.bench import runner, sweeps, timing
+from turnout.bench import runner, serving, sweeps, timing
 from turnout.bench.report import Report
 from turnout.bench.training import peak_of_temporaries
-from turnout.bench.workloads import LAYERS, WrongResultError, group_sizes, routing, verify
+from turnout.bench.workloads import LAYERS, Layer, WrongResultError, group_sizes, routing, verify
+from turnout.torch import experts
 
 CPU = torch.device("cpu")
 
@@ -62,22 +63,63 @@ def test_scratch_counts_only_what_is_freed():
 
 
 def test_a_cliff_is_a_case_that_is_much_slower_than_any_larger_one():
-    seconds = {"1": 1.0, "2": 3.0, "3": 2.1, "4": 2.9, "5": 2.0, "6": 9.0}
-    assert sweeps.cliffs_in(seconds) == {("2", "5"): 1.5, ("4", "5"): 1.45}
+    seconds = {"1": 1.0, "2": 3.0, "3": 2.125, "4": 2.9, "5": 2.0, "6": 9.0}
+    assert sweeps.cliffs_in(seconds) == {("2", "3"): 3 / 2.125, ("2", "5"): 1.5, ("4", "5"): 1.45}
 
 
-def test_losses_and_cliffs_are_missed_thresholds(monkeypatch):
+def missed_thresholds(monkeypatch, alone, in_turns):
+    """Of a sweep whose inference has these times, where PyTorch takes 2."""
+
     def measure(bench, case):
-        seconds = {"turnout": {"small": 3.0, "large": 1.0}[case.label], "torch": 2.0, "roofline": 0.5}
+        seconds = {"turnout": alone[case.label], "torch": 2.0, "roofline": 0.5}
         return {"inference": seconds, "training": seconds | {"turnout": 1.0}}
 
     monkeypatch.setattr(sweeps, "_measure", measure)
+    monkeypatch.setattr(
+        sweeps, "_race_cases", lambda _, cases, *rest: {c.label: in_turns[c.label] for c in cases}
+    )
     bench = runner.Bench("cliffs", runner.new_report(), CPU, True)
-    sweeps.sweep(bench, "T", [sweeps.Case(label, LAYERS["olmoe"]) for label in ("small", "large")])
-    assert [(threshold.name, threshold.met) for threshold in bench.report.thresholds] == [
-        ("T, small, inference, speed / PyTorch", False),
-        ("T, inference, time of small / large", False),
-    ]
+    sweeps.sweep(bench, "T", [sweeps.Case(label, LAYERS["olmoe"]) for label in alone])
+    return {threshold.name: threshold.value for threshold in bench.report.thresholds if not threshold.met}
+
+
+def test_losses_and_cliffs_are_missed_thresholds(monkeypatch):
+    seconds = {"small": 4.0, "middling": 1.05, "large": 1.0}
+    assert missed_thresholds(monkeypatch, seconds, seconds) == {
+        "T, small, inference, speed / PyTorch": 0.5,
+        "T, inference, time of small / large": 4.0,
+    }
+
+
+def test_scatter_is_no_cliff_and_hides_none(monkeypatch):
+    alone = {"unlucky": 1.9, "slow": 1.5, "next": 1.3, "lucky": 1.0}
+    in_turns = {"unlucky": 1.0, "slow": 1.11, "next": 1.0, "lucky": 1.2}
+    assert missed_thresholds(monkeypatch, alone, in_turns) == {"T, inference, time of slow / next": 1.11}
+
+
+@pytest.mark.parametrize("pass_name", sweeps.PASSES)
+def test_a_larger_case_routes_the_tokens_of_a_smaller_one_alike(device, pass_name):
+    cases = [sweeps.Case(str(count), Layer("", count, 32, 16, 4, 2), total_experts=16) for count in (5, 9)]
+    small, large = (case.steps(device)[0].inputs["ids"] for case in cases)
+    assert torch.equal(small, large[:5])
+    bench = runner.Bench("cliffs", runner.new_report(), device, True)
+    assert list(sweeps._race_cases(bench, cases, pass_name, 1)) == ["5", "9"]
+
+
+def test_serving_has_a_recorded_time_for_each_case():
+    assert sum(len(times) for times in serving.VLLM_MICROSECONDS.values()) == 84
+    assert {len(times) for times in serving.VLLM_MICROSECONDS.values()} == {len(serving.TOKENS)}
+
+
+def test_a_wrong_case_fails_its_suite_and_spares_the_others(monkeypatch):
+    def wrong_at_one_token(x, *rest, **options):
+        return experts(x, *rest, **options) * (2 if len(x) == 1 else 1)
+
+    monkeypatch.setattr(serving, "experts", wrong_at_one_token)
+    bench = runner.Bench("serving", runner.new_report(), CPU, True)
+    serving.compare(bench, ["qwen3-30b"], ["MXFP4"], [1, 8])
+    assert "T = 1: WrongResultError" in bench.report.failures["serving"]
+    assert list(bench.report.tables[0].rows) == ["qwen3-30b, MXFP4, T = 8"]
 
 
 def test_a_failed_save_leaves_the_old_results(tmp_path):

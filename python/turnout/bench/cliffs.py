@@ -1,7 +1,7 @@
 """Sweeps of the expert MLP through the sizes at which the library changes its kernels.
 
 Every case is a plain eager call, so the host's time counts. A case that loses to PyTorch, or takes over 10%
-longer than a larger one, is reported as a missed threshold.
+longer than a larger one when the two take turns, is reported as a missed threshold.
 """
 
 import math
@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from turnout.bench import peers
 from turnout.bench.runner import Bench, suite
 from turnout.bench.sweeps import Case, sweep
-from turnout.bench.workloads import LAYERS, Layer, normal, verify
+from turnout.bench.training import Step
+from turnout.bench.workloads import LAYERS, PACKED_FORMATS, Layer, normal, verify
 from turnout.torch import batched_gemm
 
 MANY_EXPERTS = Layer("512-experts", 8192, 2048, 512, 512, 10)
@@ -58,15 +58,20 @@ def _tokens(bench: Bench) -> None:
         bench.require(name, speed, at_least=1.1)
 
 
+def _seconds_in_a_graph(bench: Bench, step: Step) -> float:
+    """A forward pass that made the host wait could not be captured."""
+    return bench.race_in_graphs({"": lambda _: step.infer()}, copies=1, rounds=3)[""]
+
+
 def _shard(bench: Bench) -> None:
     layer = _sized(bench, SHARD)
     total = 32 * layer.experts
-    table = bench.table(f"{layer.name}, inference at T = {layer.tokens}", ["peak MiB beyond the inputs"])
+    columns = ["peak MiB beyond the inputs", "µs in a graph"]
+    table = bench.table(f"{layer.name}, inference at T = {layer.tokens}", columns)
     for label, skew in (("usual routing", 0.0), ("every slot on this shard", 1.0)):
-        step = Case(label, layer, total_experts=total, skew=skew).step(bench.device)
-        with torch.no_grad():
-            verify(label, step.forward(**step.inputs), peers.torch_shard(**step.inputs), tolerance=0.03)
-        table.add(label, peak := step.inference_peak() / 2**20)
+        step, peer = Case(label, layer, total_experts=total, skew=skew).steps(bench.device)
+        verify(label, step.infer(), peer.infer(), tolerance=0.03)
+        table.add(label, peak := step.inference_peak() / 2**20, 1e6 * _seconds_in_a_graph(bench, step))
         if not math.isnan(peak):
             bench.require(f"{layer.name}, {label}, peak MiB", peak, at_most=_MOST_SHARD_MIB)
     sweep(bench, layer.name, _token_cases(bench, layer, total))
@@ -127,7 +132,20 @@ def _skew(bench: Bench) -> None:
         sweep(bench, f"{usual.name} with skewed routing at T = {tokens}", cases, growing=False)
 
 
+def _packed(bench: Bench) -> None:
+    """The weights are frozen. PyTorch gets them dequantized."""
+    layer = _sized(bench, replace(LAYERS["qwen3-30b"], tokens=8192))
+    for name in PACKED_FORMATS:
+        sweep(bench, f"{layer.name} in {name}", [replace(c, packed=name) for c in _token_cases(bench, layer)])
+    layer = _sized(bench, replace(_MIDDLING, tokens=64))
+    cases = [
+        Case(f"width = {width}", replace(layer, width=width), packed="MXFP4")
+        for width in _sizes(bench, [128, 256, 360, 384, 512, 1024])
+    ]
+    sweep(bench, f"By width in MXFP4 at T = {layer.tokens}", cases)
+
+
 @suite("cliffs")
 def cliffs(bench: Bench) -> None:
-    for part in (_short_batched_gemm, _tokens, _shard, _types, _shapes, _skew):
+    for part in (_short_batched_gemm, _tokens, _shard, _types, _shapes, _skew, _packed):
         part(bench)

@@ -15,6 +15,7 @@ from turnout.bench.peers import torch_experts
 from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
 from turnout.bench.workloads import (
+    PACKED_FORMATS,
     Layer,
     byte_floor,
     expert_weights,
@@ -26,13 +27,8 @@ from turnout.bench.workloads import (
 from turnout.torch import experts
 
 DECODE_LAYERS = ("qwen3-30b", "gpt-oss-20b", "deepseek-shard")
-# Each format's options, and how many times faster than BF16 it must be at 16 and 64 tokens.
-_FORMATS: dict[str, tuple[dict[str, Any], float]] = {
-    "block FP8": ({"format": "fp8", "block": (128, 128)}, 1.6),
-    "MXFP8": ({"format": "mxfp8"}, 1.6),
-    "MXFP4": ({"format": "mxfp4"}, 2.2),
-    "NVFP4": ({"format": "nvfp4"}, 2.2),
-}
+# How many times faster than BF16 each format must be at 16 and 64 tokens.
+_FORMATS = {"block FP8": 1.6, "MXFP8": 1.6, "MXFP4": 2.2, "NVFP4": 2.2}
 
 
 def weight_copies(layer: Layer, device: torch.device) -> list[tuple[Tensor, Tensor]]:
@@ -105,8 +101,8 @@ def decoding(bench: Bench) -> None:
     bench.table("Host time of an eager call, µs", ["turnout", "torch"]).add("qwen3-30b, T = 1", *host_times)
 
 
-def _forward(batches: Batches, weights: list[Any], index: int, **options: Any) -> Tensor:
-    return experts(*batches.arguments[index][:3], *weights[index % len(weights)], **options)
+def _forward(batches: Batches, weights: list[Any], index: int) -> Tensor:
+    return experts(*batches.arguments[index][:3], *weights[index % len(weights)])
 
 
 @suite("decode-quantized")
@@ -117,8 +113,8 @@ def quantized_decoding(bench: Bench) -> None:
     for layer in bench.layers(*DECODE_LAYERS):
         plain = weight_copies(layer, bench.device)
         weights: dict[str, list[Any]] = {"BF16": plain}
-        for name, (options, _) in _FORMATS.items():
-            weights[name] = [[quantized_weight(w, **options) for w in pair] for pair in plain]
+        for name in _FORMATS:
+            weights[name] = [[quantized_weight(w, **PACKED_FORMATS[name]) for w in pair] for pair in plain]
         for tokens in (1, 16) if bench.tiny else (1, 16, 64, 256):
             label = f"{layer.name}, T = {tokens}"
             batches = Batches.random(replace(layer, tokens=tokens), plain)
@@ -132,28 +128,10 @@ def quantized_decoding(bench: Bench) -> None:
                 counted[name].append(seconds["BF16"] / seconds[name])
             if (layer.name, tokens) == ("qwen3-30b", 1):
                 host_times = [_host_microseconds(bench, partial(call, 0)) for call in calls.values()]
-    for name, (_, least) in _FORMATS.items():
+    for name, least in _FORMATS.items():
         speed = statistics.geometric_mean(counted[name])
         bench.require(f"{name}, speed / BF16 at 16 and 64 tokens, geometric mean", speed, at_least=least)
     bench.table("Host time of an eager call, µs", ["BF16", *_FORMATS]).add("qwen3-30b, T = 1", *host_times)
-
-
-def _sweep_packed(bench: Bench, layer: Layer, plain: list[tuple[Tensor, Tensor]]) -> None:
-    """Batch invariance keeps quantized weights on the kernel for few rows, whatever the batch."""
-    table = bench.table(
-        "The same with NVFP4 weights, µs in a graph", ["turnout", "batch-invariant", "invariant / default"]
-    )
-    packed = [[quantized_weight(w, format="nvfp4") for w in pair] for pair in plain]
-    for tokens in (2**power for power in range(2 if bench.tiny else 15)):
-        batches = Batches.random(replace(layer, tokens=tokens), plain)
-        calls = {str(on): partial(_forward, batches, packed, batch_invariant=on) for on in (False, True)}
-        want = torch_experts(*batches.arguments[0][:3], *(w.dequantize() for w in packed[0]))
-        for call in calls.values():
-            verify(f"T = {tokens}, NVFP4", call(0), want)
-        default, invariant = bench.race_in_graphs(calls, len(batches.arguments)).values()
-        table.add(str(tokens), 1e6 * default, 1e6 * invariant, default / invariant)
-    speed = table.geometric_mean("invariant / default")
-    bench.require("with NVFP4 weights, batch-invariant speed / default, geometric mean", speed, at_least=0.8)
 
 
 @suite("sweep")
@@ -177,4 +155,3 @@ def token_sweep(bench: Bench) -> None:
     bench.require("speed / torch, lowest", min(table.column("speed / torch")), at_least=1.0)
     invariant_speed = table.geometric_mean("invariant / default")
     bench.require("batch-invariant speed / default, geometric mean", invariant_speed, at_least=0.8)
-    _sweep_packed(bench, layer, weights)

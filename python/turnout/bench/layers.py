@@ -1,6 +1,7 @@
 """The expert MLP, forward plus backward: the six layers beside their peers, and three harder cases."""
 
 import importlib.util
+import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,16 @@ from turnout.bench.workloads import Layer, normal, router_logits
 from turnout.torch import experts
 
 MIB = 2**20
+_NARROW = ("fine-7b", "qwen3-30b", "olmoe")
+# What a step's peak has been since the first release, rounded. It follows from the shapes alone.
+_MOST_PEAK_MIB = {
+    "fine-7b": 1010,
+    "qwen3-30b": 1925,
+    "olmoe": 2118,
+    "gpt-oss-20b": 2763,
+    "deepseek-shard": 3873,
+    "mixtral": 3776,
+}
 
 
 def _checked_steps(bench: Bench, layer: Layer) -> dict[str, Step]:
@@ -45,6 +56,8 @@ def _report_memory(bench: Bench, memories: dict[Layer, tuple[Memory, Memory]]) -
         table.add(layer.name, *kept, ours.peak / MIB, compiled.peak / MIB, ours.peak / compiled.peak)
     bench.require("bytes kept / pre-activations, highest", max(table.column("kept / 4Tkn")), at_most=1.1)
     bench.require("peak memory / compiled, highest", max(table.column("peak / compiled")), at_most=1.0)
+    for name, peak in zip(table.rows, table.column("peak"), strict=True):
+        bench.require(f"{name}, peak MiB", round(peak, 0), at_most=_MOST_PEAK_MIB[name])
 
 
 @suite("layers")
@@ -69,8 +82,12 @@ def six_layers(bench: Bench) -> None:
     bench.require("speed / compiled, geometric mean", table.geometric_mean("/ compiled"), at_least=1.25)
     bench.require("speed / compiled, lowest", min(table.column("/ compiled")), at_least=1.0)
     bench.require("speed / eager, geometric mean", table.geometric_mean("/ eager"), at_least=1.3)
+    of_bound = dict(zip(table.rows, table.column("/ dense"), strict=True))
     # 380 TFLOP/s on an H100, whose dense bound for this layer is 616.
-    bench.require("fine-7b, speed / dense bound", table.column("/ dense")[0], at_least=0.62)
+    bench.require("fine-7b, speed / dense bound", of_bound["fine-7b"], at_least=0.62)
+    narrow = statistics.geometric_mean(of_bound[name] for name in _NARROW)
+    bench.require(f"{', '.join(_NARROW)}, speed / dense bound, geometric mean", narrow, at_least=0.81)
+    bench.require("speed / dense bound, geometric mean", table.geometric_mean("/ dense"), at_least=0.87)
     _report_memory(bench, memories)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-_LABEL_WIDTH = 30
+_LABEL_WIDTH = 34
 _NARROWEST_COLUMN = 8
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import pkgutil
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import turnout
 import turnout.bench
 from turnout.bench import timing
 from turnout.bench.report import Plot, Report, Table, Threshold
-from turnout.bench.workloads import LAYERS, Layer
+from turnout.bench.workloads import LAYERS, Layer, WrongResultError
 
 
 @dataclass
@@ -34,13 +34,16 @@ class Bench:
 
     def race(self, contenders: Mapping[str, timing.Call], rounds: int = timing.ROUNDS) -> dict[str, float]:
         """The median seconds of each call. Run each once beforehand, as checking its result does."""
-        return timing.race(contenders, self.device, min(rounds, self.rounds))
+        return timing.race(contenders, self.device, 1 if self.tiny else rounds)
 
     def race_in_graphs(
-        self, contenders: Mapping[str, Callable[[int], object]], copies: int = timing.ROTATION
+        self,
+        contenders: Mapping[str, Callable[[int], object]],
+        copies: int = timing.ROTATION,
+        rounds: int = timing.ROUNDS,
     ) -> dict[str, float]:
         """The same for kernels under 100 µs: `call(i)` works on the i-th input and returns its outputs."""
-        return timing.race_in_graphs(contenders, self.device, copies, self.rounds)
+        return timing.race_in_graphs(contenders, self.device, copies, 1 if self.tiny else rounds)
 
     def table(self, title: str, columns: list[str], plot: Plot | None = None) -> Table:
         """Start a table, whose rows are printed as they are added."""
@@ -54,6 +57,15 @@ class Bench:
     ) -> None:
         """Record a ratio to a baseline of this run, for `--check`."""
         self.report.thresholds.append(Threshold(self.suite, name, ratio, at_least, at_most))
+
+    @contextlib.contextmanager
+    def attempt(self, label: str) -> Iterator[None]:
+        """One case of many. If it goes wrong, the suite has failed, but goes on to its other figures."""
+        try:
+            yield
+        except (WrongResultError, RuntimeError) as error:
+            print(failure := f"{label}: {type(error).__name__}: {error}")
+            self.report.failures.setdefault(self.suite, failure)
 
     @property
     def rounds(self) -> int:

@@ -2,29 +2,36 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from turnout.bench import peers
 from turnout.bench.runner import Bench
 from turnout.bench.training import Step
 from turnout.bench.workloads import (
     DENSE_FLOPS,
+    PACKED_FORMATS,
     Layer,
-    WrongResultError,
     byte_floor,
     expert_weights,
     normal,
+    quantized_weight,
     router_logits,
     verify,
+    weight_bytes,
 )
 from turnout.torch import experts
 
 MOST_TIME_OF_A_LARGER_CASE = 1.1
 PASSES = ("inference", "training")
 _ROUNDS = 6  # Even, so that each of the two contenders goes first equally often.
+_REMATCH_ROUNDS = (8, 24, 48)  # Each race is for the suspects that the one before it has left.
+_MOST_TOKENS = 32768
 
 
 @dataclass(frozen=True)
@@ -35,40 +42,61 @@ class Case:
     tf32: bool = False
     total_experts: int | None = None  # The router chooses among these, of which the layer has the first.
     skew: float = 0.0  # The share of tokens that all choose the same k experts.
+    packed: str | None = None  # The format of the weights, which then get no gradient.
 
-    def step(self, device: torch.device) -> Step:
+    def steps(self, device: torch.device) -> tuple[Step, Step]:
+        """Ours and PyTorch's, on the same inputs."""
         layer = self.layer
-        logits = router_logits(layer.tokens, self.total_experts or layer.experts, device)
+        logits = _logits(self.total_experts or layer.experts, device)[: layer.tokens].clone()
         if self.total_experts:
             logits[0, 0] = 100  # So that PyTorch's products have a row.
         logits[: round(self.skew * layer.tokens), : layer.top_k] += 100
         ids = logits.topk(layer.top_k).indices
         weights = torch.randn(ids.shape, device=device).softmax(-1)
         x, grad_y = (normal(layer.tokens, layer.hidden, device=device, dtype=self.dtype) for _ in range(2))
-        w_up, w_down = _weights(layer.hidden, layer.width, layer.experts, self.dtype, device)
+        matrices, values = _weights(layer.hidden, layer.width, layer.experts, self.dtype, self.packed, device)
         ours = functools.partial(experts, total_experts=self.total_experts)
-        return Step(ours, {}, grad_y).with_inputs(x=x, ids=ids, weights=weights, w_up=w_up, w_down=w_down)
+        peer: Callable[..., Tensor] = peers.torch_shard if self.total_experts else peers.torch_experts
+        step = Step(ours, {}, grad_y).with_inputs(x=x, ids=ids, weights=weights)
+        if self.packed:
+            ours, peer = functools.partial(ours, **matrices), functools.partial(peer, **values)
+        else:
+            step = step.with_inputs(**values)
+        return step.through(ours), step.through(peer)
 
-    def roofline(self, ids: torch.Tensor) -> dict[str, float]:
+    def roofline(self, ids: Tensor) -> dict[str, float]:
         """The seconds that an H100 needs for each pass's arithmetic or for its bytes, whichever are more."""
         layer = self.layer
         local = ids[ids < layer.experts]
         rate = DENSE_FLOPS / (1 if self.dtype.itemsize == 2 else 2 if self.tf32 else 15)
         arithmetic = 6 * len(local) * layer.hidden * layer.width / rate
         expert, tokens = 3 * layer.hidden * layer.width, 2 * layer.tokens * layer.hidden
-        forward = byte_floor(self.dtype.itemsize * (len(local.unique()) * expert + tokens))
-        gradients = byte_floor(self.dtype.itemsize * layer.experts * expert)
+        weights = len(local.unique()) * expert * weight_bytes(self.packed, self.dtype)
+        forward = byte_floor(weights + self.dtype.itemsize * tokens)
+        gradients = 0 if self.packed else byte_floor(self.dtype.itemsize * layer.experts * expert)
         return {
             "inference": max(arithmetic, forward),
-            "training": max(3 * arithmetic, 2 * forward + gradients),
+            "training": max((2 if self.packed else 3) * arithmetic, 2 * forward + gradients),
         }
+
+
+@functools.cache
+def _logits(count: int, device: torch.device) -> Tensor:
+    """A smaller case takes the first tokens of a larger one, and so never hits an expert that it does not."""
+    return router_logits(_MOST_TOKENS, count, device)
 
 
 @functools.lru_cache(maxsize=1)
 def _weights(
-    hidden: int, width: int, count: int, dtype: torch.dtype, device: torch.device
-) -> list[torch.Tensor]:
-    return [w.to(dtype) for w in expert_weights(Layer("", 0, hidden, width, count, 0), device)]
+    hidden: int, width: int, count: int, dtype: torch.dtype, packed: str | None, device: torch.device
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """As turnout gets them, and their values."""
+    w_up, w_down = expert_weights(Layer("", 0, hidden, width, count, 0), device)
+    values = {"w_up": w_up.to(dtype), "w_down": w_down.to(dtype)}
+    if packed is None:
+        return values, values
+    matrices = {name: quantized_weight(w, **PACKED_FORMATS[packed]) for name, w in values.items()}
+    return matrices, {name: w.dequantize() for name, w in matrices.items()}
 
 
 @contextlib.contextmanager
@@ -81,34 +109,57 @@ def _tf32(allowed: bool) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+def _race(bench: Bench, steps: Mapping[str, Step], pass_name: str, rounds: int) -> dict[str, float]:
+    if pass_name == "training":
+        return bench.race(steps, rounds)
+    with torch.no_grad():
+        return bench.race(
+            {name: functools.partial(s.forward, **s.inputs) for name, s in steps.items()}, rounds
+        )
+
+
 def _measure(bench: Bench, case: Case) -> dict[str, dict[str, float]]:
     """The seconds of "turnout", "torch" and "roofline" in each pass."""
-    ours = case.step(bench.device)
-    steps = {
-        "turnout": ours,
-        "torch": ours.through(peers.torch_shard if case.total_experts else peers.torch_experts),
-    }
-    forwards = {name: functools.partial(step.forward, **step.inputs) for name, step in steps.items()}
+    ours, peer = case.steps(bench.device)
     with _tf32(case.tf32):
-        want = steps["torch"]()
+        want = peer()
         if want["weights"].count_nonzero() < 32:  # So few sums may all cancel, and leave only their errors.
             del want["weights"]
         ours.check(case.label, want, tolerance=0.03)
+        verify(case.label, ours.infer(), want["y"], tolerance=0.03)
         del want
-        seconds = {"training": bench.race(steps, _ROUNDS)}
-        with torch.no_grad():
-            verify(case.label, forwards["turnout"](), forwards["torch"](), tolerance=0.03)
-            seconds["inference"] = bench.race(forwards, _ROUNDS)
+        seconds = {name: _race(bench, {"turnout": ours, "torch": peer}, name, _ROUNDS) for name in PASSES}
     roofline = case.roofline(ours.inputs["ids"])
     return {name: seconds[name] | {"roofline": roofline[name]} for name in PASSES}
 
 
+def _race_cases(bench: Bench, cases: Sequence[Case], pass_name: str, rounds: int) -> dict[str, float]:
+    """Cases of one series, which were checked before, taking turns with each other."""
+    with _tf32(cases[0].tf32):
+        return _race(bench, {case.label: case.steps(bench.device)[0] for case in cases}, pass_name, rounds)
+
+
 def cliffs_in(seconds: Mapping[str, float]) -> dict[tuple[str, str], float]:
-    """Of cases from the smallest to the largest, each that is too slow beside the quickest larger one."""
-    labels = list(seconds)
-    pairs = [(label, min(labels[i + 1 :], key=seconds.__getitem__)) for i, label in enumerate(labels[:-1])]
-    ratios = {(small, large): seconds[small] / seconds[large] for small, large in pairs}
+    """Of cases from the smallest to the largest, each pair in which the smaller is too slow."""
+    ratios = {(small, large): seconds[small] / seconds[large] for small, large in combinations(seconds, 2)}
     return {pair: ratio for pair, ratio in ratios.items() if ratio > MOST_TIME_OF_A_LARGER_CASE}
+
+
+def _lasting_cliffs(
+    bench: Bench, cases: Sequence[Case], pass_name: str, seconds: Mapping[str, float]
+) -> dict[tuple[str, str], float]:
+    """The host's speed drifts by more than a cliff between one case and the next, so suspects take turns.
+
+    Of the pairs that are left, each small case is given with its quickest larger one.
+    """
+    cliffs = cliffs_in(seconds)
+    for rounds in _REMATCH_ROUNDS:
+        suspects = [case for case in cases if any(case.label in pair for pair in cliffs)]
+        if suspects:
+            found = cliffs_in(_race_cases(bench, suspects, pass_name, rounds))
+            cliffs = {pair: ratio for pair, ratio in found.items() if pair in cliffs}
+    steepest = {pair[0]: pair for pair in sorted(cliffs, key=cliffs.__getitem__)}
+    return {pair: ratio for pair, ratio in cliffs.items() if pair in steepest.values()}
 
 
 def sweep(
@@ -123,24 +174,20 @@ def sweep(
     times: dict[str, dict[str, float]] = {name: {} for name in PASSES}
     speeds: dict[str, dict[str, float]] = {name: {} for name in PASSES}
     for case in cases:
-        try:
-            measured = _measure(bench, case)
-        except (WrongResultError, RuntimeError) as error:  # One case must not cost the other figures.
-            print(failure := f"{title}, {case.label}: {type(error).__name__}: {error}")
-            bench.report.failures.setdefault(bench.suite, failure)
-            continue
-        row = []
-        for name, seconds in measured.items():
-            ours = times[name][case.label] = seconds["turnout"]
-            speed = speeds[name][case.label] = seconds["torch"] / ours
-            row += [1e6 * ours, speed, seconds["roofline"] / ours]
-            if speed < 1:
-                bench.require(f"{title}, {case.label}, {name}, speed / PyTorch", speed, at_least=1.0)
-        table.add(case.label, *row)
-    _weights.cache_clear()
+        with bench.attempt(f"{title}, {case.label}"):
+            row = []
+            for name, seconds in _measure(bench, case).items():
+                ours = times[name][case.label] = seconds["turnout"]
+                speed = speeds[name][case.label] = seconds["torch"] / ours
+                row += [1e6 * ours, speed, seconds["roofline"] / ours]
+                if speed < 1:
+                    bench.require(f"{title}, {case.label}, {name}, speed / PyTorch", speed, at_least=1.0)
+            table.add(case.label, *row)
     for name in PASSES if growing else ():
-        for (small, large), ratio in cliffs_in(times[name]).items():
+        for (small, large), ratio in _lasting_cliffs(bench, cases, name, times[name]).items():
             bench.require(
                 f"{title}, {name}, time of {small} / {large}", ratio, at_most=MOST_TIME_OF_A_LARGER_CASE
             )
+    _weights.cache_clear()
+    _logits.cache_clear()
     return speeds

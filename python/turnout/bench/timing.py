@@ -60,24 +60,30 @@ def race(contenders: Mapping[str, Call], device: torch.device, rounds: int = ROU
     return {name: statistics.median(wait() for wait in waits) for name, waits in turns.items()}
 
 
-def _rotation(call: Callable[[int], object], copies: int, device: torch.device) -> Call:
-    """`call(0)` to `call(copies - 1)` as one call: on a GPU, the replay of a graph."""
+def _rotation(call: Callable[[int], object], copies: int) -> Call:
+    """`call(0)` to `call(copies - 1)` as one call. All outputs are alive at once, so that they rotate too."""
+    return lambda: [call(index) for index in range(copies)]
 
-    def run_all() -> list[object]:
-        return [call(index) for index in range(copies)]  # All alive at once, so that outputs rotate too.
 
-    if device.type == "cpu":
-        return run_all
+def _as_graphs(contenders: Mapping[str, Callable[[int], object]], copies: int) -> dict[str, Call]:
+    """The replay of each rotation. Nobody reads their outputs, so the graphs can share their memory."""
     current = torch.cuda.current_stream()
     stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
     stream.wait_stream(current)
+    torch.cuda.empty_cache()  # The pools of earlier races.
+    pool = torch.cuda.graph_pool_handle()
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
     with torch.cuda.stream(stream):
-        call(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        run_all()
-    graph.replay()
-    return graph.replay
+        for name, call in contenders.items():
+            call(0)
+            graphs[name].capture_begin(pool)
+            try:
+                _rotation(call, copies)()
+            finally:
+                graphs[name].capture_end()
+            graphs[name].replay()
+    current.wait_stream(stream)
+    return {name: graph.replay for name, graph in graphs.items()}
 
 
 def race_in_graphs(
@@ -87,5 +93,8 @@ def race_in_graphs(
     rounds: int = ROUNDS,
 ) -> dict[str, float]:
     """`race` for kernels under 100 µs. `call(i)` takes the i-th of `copies` inputs and returns outputs."""
-    rotations = {name: _rotation(call, copies, device) for name, call in contenders.items()}
+    if device.type == "cpu":
+        rotations = {name: _rotation(call, copies) for name, call in contenders.items()}
+    else:
+        rotations = _as_graphs(contenders, copies)
     return {name: seconds / copies for name, seconds in race(rotations, device, rounds).items()}

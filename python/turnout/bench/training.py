@@ -59,6 +59,11 @@ class Step:
     def through(self, forward: Callable[..., Tensor]) -> "Step":
         return Step(forward, self.inputs, self.grad_y)
 
+    def infer(self) -> Tensor:
+        """The forward pass alone, recording no gradient."""
+        with torch.no_grad():
+            return self.forward(**self.inputs)
+
     def __call__(self) -> dict[str, Tensor]:
         """The output as "y", and the gradient of each input under its name."""
         return self._backward(self.forward(**self.inputs))
@@ -91,8 +96,7 @@ class Step:
             return math.nan
         torch.cuda.reset_peak_memory_stats()
         before = _requested_bytes("current")
-        with torch.no_grad():
-            self.forward(**self.inputs)
+        self.infer()
         return _requested_bytes("peak") - before
 
     def scratch(self) -> float:

@@ -7,10 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._quant.formats import FORMATS
 from turnout.torch import Quantized, quantize
 
 COPY_BYTES_PER_SECOND = 3.0e12  # A device copy on the H100, which sets the byte floors.
 DENSE_FLOPS = 750e12  # The best that cuBLAS sustains there on 16-bit types.
+
+# The options of `quantize` for each format that experts are served in.
+PACKED_FORMATS: dict[str, dict[str, Any]] = {
+    "block FP8": {"format": "fp8", "block": (128, 128)},
+    "MXFP8": {"format": "mxfp8"},
+    "MXFP4": {"format": "mxfp4"},
+    "NVFP4": {"format": "nvfp4"},
+}
+if "int4" in FORMATS:
+    PACKED_FORMATS |= {
+        "INT4": {"format": "int4", "block": (1, 32)},
+        "INT4, 128, zero points": {"format": "int4", "block": (1, 128), "zero_point": True},
+        "row FP8": {"format": "fp8", "block": (1, None)},
+    }
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,12 @@ def quantized_weight(w: Tensor, **options: Any) -> Quantized:
     return quantize(w.mT, batch_dim=0, **options).mT
 
 
-def byte_floor(num_bytes: int) -> float:
+def weight_bytes(packed: str | None, dtype: torch.dtype = torch.bfloat16) -> float:
+    """Of one element in one of the packed formats, not counting scales, or else of `dtype`."""
+    return dtype.itemsize if packed is None else FORMATS[PACKED_FORMATS[packed]["format"]].bits / 8
+
+
+def byte_floor(num_bytes: float) -> float:
     """The seconds that an H100 needs to read or write this much."""
     return num_bytes / COPY_BYTES_PER_SECOND
 
