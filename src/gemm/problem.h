@@ -136,6 +136,7 @@ struct Problem {
   bool batch_invariant = false;  // a row's bits must not depend on the other rows, or on their number
   bool by_recipe = false;        // a recipe quantized the operands
   bool allow_tf32 = false;
+  bool rounds_rows = false;  // a is first rounded as "fp8_block" rounds activations; only beside such weights
   // Optional: an fprop over the same groups that multiplies this one's `out` and stores. The results are
   // those of running them in turn, but a backend may overlap them.
   const Problem* next = nullptr;

@@ -52,7 +52,8 @@ template <typename T>
 class StagingBuffer {
  public:
   __device__ __forceinline__ explicit StagingBuffer(int warp)
-      : warp_(warp), address_(ptx::shared_address(shared_memory().staging[warp])) {}
+      : StagingBuffer(warp, ptx::shared_address(shared_memory().staging[warp])) {}
+  __device__ __forceinline__ StagingBuffer(int warp, uint32_t address) : warp_(warp), address_(address) {}
 
   // Free for other uses between the last read of one tile and put() of the next.
   __device__ __forceinline__ uint32_t address() const { return address_; }
