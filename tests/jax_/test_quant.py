@@ -33,6 +33,28 @@ def test_both_copies_cross_jit_and_round_trip(device, format, shape, options):
     assert_same_bytes(decoded, (x, x))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "int4"},
+        {"format": "int4", "block": (1, 64), "zero_point": True},
+        {"format": "fp8", "block": (1, None)},
+    ],
+    ids=str,
+)
+def test_weight_formats(device, options, tmp_path):
+    w, x = normal(2, 24, 128).astype(np.float16), normal(9, 128).astype(np.float32)
+    quantized = jax.jit(lambda w: tj.quantize(w, batch_dim=0, **options))(w)
+    values, row = np.asarray(quantized.dequantize(jnp.float32)), quantized.row
+    assert np.linalg.norm(values - w) < 0.11 * np.linalg.norm(values)
+    parts = {"block": quantized.block, "batch_dim": 0, "zero_point": row.zero_point}
+    tj.save_quantized({"w": tj.Quantized.from_parts(quantized.format, *row[:2], **parts).mT}, tmp_path / "w")
+    weight = tj.load_quantized(tmp_path / "w")["w"]
+    out, backward = jax.vjp(lambda x: tj.grouped_gemm(x, weight, jnp.array([0, 9])), x)
+    np.testing.assert_allclose(out, x @ values[1].T, atol=1e-4)
+    np.testing.assert_allclose(backward(out)[0], np.asarray(out) @ values[1], atol=1e-3)
+
+
 def test_mxfp8_bytes(device):
     codes, scales, _ = tj.quantize(X, "mxfp8").row
     assert_same_bytes(codes, (X * 64).astype(jnp.float8_e4m3fn).view(np.uint8))

@@ -17,7 +17,7 @@ from tests.pytorch.contract.quant import SCHEMES
 from tests.pytorch.contract.table import OPERATIONS
 from tests.pytorch.experts_reference import random_layer
 from tests.pytorch.quant_reference import assert_same, uneven
-from tests.pytorch.quantized_reference import FORMATS, exact, grouped_product, quantize_weight
+from tests.pytorch.quantized_reference import FORMATS, WEIGHT_FORMATS, exact, grouped_product, quantize_weight
 from turnout import _C
 from turnout.torch import experts, quantize, ragged_gather, sorted_experts, split_quantize
 from turnout.torch._operands import quantized_fields
@@ -114,6 +114,12 @@ def quantizers(device):
         check("split_quantize", device, tokens=300, width=160, options={"scheme": scheme})
     for splits in (5, 300):
         check("split_quantize", device, experts=splits, options={"sizes_on_device": False})
+
+    for options, dtype, width in itertools.product(WEIGHT_FORMATS.values(), FLOAT_TYPES, [160, 131]):
+        x = uneven(37, width, dtype=dtype)
+        got, want = quantize(x.to(device), **options), quantize(x, **options)
+        assert_same(got, want)
+        assert torch.equal(got.dequantize().cpu(), want.dequantize())
 
     x = uneven(150, 160)
     options = {"columnwise": True, "rht": True, "seed": 7}

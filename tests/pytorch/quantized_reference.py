@@ -17,6 +17,13 @@ FORMATS = {
     "fp8_e5m2 1x128": {"format": "fp8_e5m2", "block": (1, 128)},
     "fp8 128x128": {"format": "fp8", "block": (128, 128)},
 }
+# Those that only weights can have.
+WEIGHT_FORMATS = {
+    "int4": {"format": "int4"},
+    "int4 1x64 zero points": {"format": "int4", "block": (1, 64), "zero_point": True},
+    "int4 1x128": {"format": "int4", "block": (1, 128)},
+    "fp8 rows": {"format": "fp8", "block": (1, None)},
+}
 
 
 def uneven(*shape, device, dtype=torch.bfloat16):
@@ -45,6 +52,12 @@ def checkpoint_weight(w, kind, runs):
 
 def exact(quantized):
     return quantized.dequantize(torch.float32).double()
+
+
+def multiplied(w, dtype, dgrad=False):
+    """The values that a product with rows of `dtype` takes for a weight in one of `WEIGHT_FORMATS`."""
+    is_exact = w.format != "int4" and dtype == torch.bfloat16 and not dgrad
+    return exact(w) if is_exact else w.dequantize(dtype).double()
 
 
 def grouped_product(x, w, sizes):

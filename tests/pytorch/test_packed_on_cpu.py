@@ -6,9 +6,9 @@ import torch
 from turnout.torch import experts, grouped_gemm
 
 from .quantized_reference import FORMATS as COMMON_FORMATS
-from .quantized_reference import checkpoint_weight, quantize_weight, uneven
+from .quantized_reference import WEIGHT_FORMATS, checkpoint_weight, quantize_weight, uneven
 
-FORMATS = COMMON_FORMATS | {"mxfp4 swizzled": {"format": "mxfp4", "swizzle": True}}
+FORMATS = COMMON_FORMATS | WEIGHT_FORMATS | {"mxfp4 swizzled": {"format": "mxfp4", "swizzle": True}}
 NAMES = [*FORMATS, "nvfp4 with two divisors"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # On both sides of each threshold between the loops.

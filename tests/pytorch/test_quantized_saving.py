@@ -126,7 +126,7 @@ def test_a_missing_or_misshapen_tensor_is_named(state, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "w.turnout_header has format version 2, and this turnout reads up to 1"),
+        ({"version": 3}, "w.turnout_header has format version 3, and this turnout reads up to 2"),
         ({"format": "int3"}, "w.turnout_header: format must be one of"),
         ({"shape": [6, -32]}, "w.turnout_header is damaged: its 'shape'"),
         ({"shape": [7, 32]}, r"w.row_data must have shape \[7, 16\]"),

@@ -8,7 +8,7 @@ beside a reader for the old one.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from turnout._quant.formats import FORMATS
+from turnout._quant.formats import FORMATS, Block
 
 VERSION = 1
 GLOBAL_ROLES = ("amax", "multiplier", "divisor")
@@ -23,7 +23,7 @@ class Packing(NamedTuple):
     """How a weight is quantized. Its arrays go by the names that `Quantized.from_parts` has for them."""
 
     format: str
-    block: tuple[int, int] | None
+    block: Block
     global_role: str | None = None
 
     def names(self, weight: str) -> dict[str, str]:
@@ -34,7 +34,7 @@ class Packing(NamedTuple):
 
     def is_float(self, array: str) -> bool:
         """Whether an array holds float32. The others hold bytes."""
-        return array in GLOBAL_ROLES or (array == "scale" and FORMATS[self.format].float_scales)
+        return array in GLOBAL_ROLES or (array == "scale" and FORMATS[self.format].scale_bytes == 4)
 
     def shapes(self, rows: int, cols: int, runs: int = 1) -> dict[str, Shape]:
         """Of one part's arrays. `runs` equal runs of its rows have a global scale each."""

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from turnout._quant.formats import Block
 from turnout._quant.layout import Hadamard, Layout, Split, split_offsets
 
 Part = TypeVar("Part")
@@ -21,8 +22,8 @@ class Described:
         return self._layout.format
 
     @property
-    def block(self) -> tuple[int, int] | None:
-        """What shares a scale. None is FP8's one scale per matrix."""
+    def block(self) -> Block:
+        """What shares a scale. None is FP8's one scale per matrix, and (1, None) its one per row."""
         return self._layout.block
 
     @property

@@ -3,17 +3,22 @@
 import enum
 from typing import Any, NamedTuple
 
+# What shares a scale: None is the whole matrix.
+Block = tuple[int, int | None] | None
+ROW: Block = (1, None)
+
 
 class Format(NamedTuple):
     bits: int
-    blocks: tuple[tuple[int, int] | None, ...]  # The default first. None is one scale for the whole matrix.
-    float_scales: bool = False  # Otherwise they have 8 bits.
+    blocks: tuple[Block, ...]  # The default first.
+    scale_bytes: int = 1
     has_amax: bool = False
     transposes: bool = True  # Whether the column-wise codes are stored as the transpose of the values.
+    may_have_zero_points: bool = False
 
 
 _MXFP8 = Format(8, ((1, 32),), transposes=False)
-_FP8 = Format(8, (None, (1, 128), (128, 128)), float_scales=True)
+_FP8 = Format(8, (None, (1, 128), (128, 128), ROW), scale_bytes=4)
 FORMATS = {
     "mxfp8": _MXFP8,
     "mxfp8_e5m2": _MXFP8,
@@ -21,7 +26,13 @@ FORMATS = {
     "nvfp4": Format(4, ((1, 16), (16, 16)), has_amax=True),
     "fp8": _FP8,
     "fp8_e5m2": _FP8,
+    "int4": Format(4, ((1, 32), (1, 64), (1, 128)), scale_bytes=2, may_have_zero_points=True),
 }
+
+
+def is_for_weights(format: str, block: Block) -> bool:
+    """Whether such a tensor has neither a column-wise copy nor splits."""
+    return format == "int4" or block == ROW
 
 
 class RecipeOption(enum.IntFlag):

@@ -8,23 +8,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from turnout._quant.formats import FORMATS
+from turnout._quant.formats import FORMATS, ROW, Block, is_for_weights
 
 Shape = tuple[int, ...]
 Hadamard = bool | Literal["unsigned"]
 
 TILE_SIDE = 128
 RUN_LENGTH = 16
+_WHOLE_ROW = -1
 _ARRANGEMENTS = {"whole": None, "batches": 0, "interleaved": -2, "splits": None}
 
 
 class Buffer(NamedTuple):
     shape: Shape
-    is_float32: bool = False  # Otherwise uint8.
+    item_bytes: int = 1
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (4 if self.is_float32 else 1)
+        return math.prod(self.shape) * self.item_bytes
+
+    def dtype(self, values: str) -> str:
+        """The name of its type, from that of the values that are quantized."""
+        return {1: "uint8", 2: "float16" if values == "float16" else "bfloat16", 4: "float32"}[
+            self.item_bytes
+        ]
 
 
 def _pieces(length: int, piece: int) -> int:
@@ -35,7 +42,7 @@ def _padded(length: int, piece: int) -> int:
     return _pieces(length, piece) * piece
 
 
-def choose_block(operation: str, format: str, block: Sequence[int] | None) -> tuple[int, int] | None:
+def choose_block(operation: str, format: str, block: Sequence[int | None] | None) -> Block:
     """The block that `format` uses when asked for `block`."""
     if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(
@@ -59,6 +66,16 @@ def check_copies(operation: str, rowwise: bool, columnwise: bool) -> None:
         raise ValueError(f"{operation}: rowwise or columnwise must be true, got neither")
 
 
+def check_format(operation: str, layout: "Layout", columnwise: bool, zero_point: bool = False) -> None:
+    if zero_point and not FORMATS[layout.format].may_have_zero_points:
+        raise ValueError(f"{operation}: zero_point needs int4, got {layout.format}")
+    if is_for_weights(layout.format, layout.block) and (columnwise or layout.splits is not None):
+        lacks = "column-wise copy" if columnwise else "splits"
+        raise ValueError(
+            f"{operation}: {layout.format} with block {layout.block} is for weights, and has no {lacks}"
+        )
+
+
 def check_rank(operation: str, argument: str, shape: Shape, batch_dim: int | None) -> None:
     if batch_dim not in (None, 0, -2) or isinstance(batch_dim, (bool, float)):
         raise ValueError(f"{operation}: batch_dim must be None, 0 or -2, got {batch_dim!r}")
@@ -72,7 +89,7 @@ class Layout:
     """All of a quantized tensor but its bytes. `shape` is that of the values before any `.mT`."""
 
     format: str
-    block: tuple[int, int] | None
+    block: Block
     swizzled: bool
     rht: Hadamard
     batch_dim: int | None
@@ -137,23 +154,27 @@ class Layout:
             scale: Shape = (1,) if self.batch_dim is None and self.splits is None else (self.parts, 1)
         else:
             scale = self._per_part(self._scale_shape(self.block, rows, columnwise))
-        buffers = {"data": Buffer(data), "scale": Buffer(scale, FORMATS[self.format].float_scales)}
+        buffers = {"data": Buffer(data), "scale": Buffer(scale, FORMATS[self.format].scale_bytes)}
         if FORMATS[self.format].has_amax:
-            buffers["amax"] = Buffer((self.parts,), True)
+            buffers["amax"] = Buffer((self.parts,), 4)
         return buffers
 
-    def output_buffers(self, rowwise: bool, columnwise: bool) -> dict[str, Buffer]:
+    def output_buffers(self, rowwise: bool, columnwise: bool, zero_point: bool = False) -> dict[str, Buffer]:
         """Those of the wanted copies, as "row_data" and so on."""
         buffers = {}
         for side, wanted in (("row", rowwise), ("col", columnwise)):
             if wanted:
                 buffers.update({f"{side}_{name}": b for name, b in self.buffers(side == "col").items()})
+        if zero_point:
+            buffers["row_zero_point"] = Buffer(buffers["row_scale"].shape)
         return buffers
 
-    def _scale_shape(self, block: tuple[int, int], rows: int, columnwise: bool) -> Shape:
+    def _scale_shape(self, block: tuple[int, int | None], rows: int, columnwise: bool) -> Shape:
         lines, length = (self.cols, rows) if columnwise else (rows, self.cols)
-        blocks = _pieces(length, block[1])
-        if not FORMATS[self.format].float_scales:
+        blocks = _pieces(length, block[1]) if block[1] else 1
+        if is_for_weights(self.format, block):
+            return lines, blocks
+        if FORMATS[self.format].scale_bytes == 1:
             shape = (_padded(lines, 128), _padded(blocks, 4))
             return shape[::-1] if columnwise and not self.transposes(True) else shape
         return (blocks, _padded(lines, 4)) if block[0] == 1 else (_pieces(lines, 128), _padded(blocks, 4))
@@ -184,7 +205,7 @@ class Layout:
             "format": self.format,
             "arrangement": arrangement if self.splits is None else "splits",
             "block_rows": block_rows,
-            "block_cols": block_cols,
+            "block_cols": _WHOLE_ROW if block_cols is None else block_cols,
             "swizzled": self.swizzled,
             "hadamard": bool(self.rht),
             "unsigned_hadamard": self.rht == "unsigned",
@@ -211,7 +232,7 @@ class Layout:
             if batch_dim is not None:
                 shape.insert(0 if batch_dim == 0 else 1, parts)
         splits = parts if arrangement == "splits" else None
-        block = choose_block(argument, format, asked)
+        block = choose_block(argument, format, ROW if field("block_cols") == _WHOLE_ROW else asked)
         rht: Hadamard = "unsigned" if field("unsigned_hadamard") else field("hadamard")
         return Layout(format, block, field("swizzled"), rht, batch_dim, tuple(shape), splits)
 

@@ -10,19 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout import _C
-from turnout._quant.formats import FORMATS
+from turnout._quant.formats import FORMATS, Block, is_for_weights
 from turnout._quant.layout import Layout, check_rank, choose_block
 from turnout._rules.options import FLOAT_NAMES
 
-VERSION = 1
+VERSION = 2
 HEADER = "turnout_header"
-_BUFFERS = re.compile(r"offsets|(row|col)_(data|scale|amax)|row_(multiplier|divisor)")
+_BUFFERS = re.compile(r"offsets|(row|col)_(data|scale|amax)|row_(multiplier|divisor|zero_point)")
 
 # DLPack's code and bits.
 _TYPES = {
     "uint8": (1, 8),
     "int32": (0, 32),
     "float32": (2, 32),
+    "float16": (2, 16),
+    "bfloat16": (4, 16),
     "float8_e4m3fn": (10, 8),
     "float8_e5m2": (12, 8),
     "float8_e8m0fnu": (14, 8),
@@ -63,7 +65,11 @@ def check_buffers(layout: Layout, buffers: Mapping[str, Any], label: Callable[[s
 
 
 def layout_of_parts(
-    format: str, codes: Sequence[int], block: Sequence[int] | None, batch_dim: int | None, swizzled: bool
+    format: str,
+    codes: Sequence[int],
+    block: Sequence[int | None] | None,
+    batch_dim: int | None,
+    swizzled: bool,
 ) -> Layout:
     """For `from_parts`, from the shape of the row-wise codes."""
     chosen = choose_block("from_parts", format, block)
@@ -83,10 +89,15 @@ class Header(NamedTuple):
     buffers: tuple[str, ...]
 
 
+def version_for(format: str, block: Block) -> int:
+    """The first version that has the format, so that every release that knows it can read what is saved."""
+    return 2 if is_for_weights(format, block) else 1
+
+
 def write_header(header: Header) -> str:
     layout = header.layout
     fields = {
-        "version": VERSION,
+        "version": version_for(layout.format, layout.block),
         "format": layout.format,
         "block": layout.block,
         "swizzled": layout.swizzled,
@@ -108,7 +119,7 @@ def read_header(text: str | bytes, name: str) -> Header:
         version = fields["version"]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{name} is damaged: it is not a JSON object with a version ({error!r})") from None
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise ValueError(f"{name} has format version {version!r}, and this turnout reads up to {VERSION}")
 
     def field(key: str, is_valid: Callable[[Any], object]) -> Any:

@@ -25,7 +25,7 @@ class TurnoutConfig(QuantizationConfigMixin):
         block: as for `quantize`, such as (128, 128) for "fp8".
     """
 
-    def __init__(self, format: str | None, *, block: Sequence[int] | None = None) -> None:
+    def __init__(self, format: str | None, *, block: Sequence[int | None] | None = None) -> None:
         if format is not None or block is not None:
             block = choose_block("TurnoutConfig", format, block)  # type: ignore[arg-type]
         self.quant_method = METHOD  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Quantization to MXFP8, MXFP4, NVFP4 and FP8. The bytes are those of `turnout.torch`."""
+"""Quantization to MXFP8, MXFP4, NVFP4, FP8 and INT4. The bytes are those of `turnout.torch`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +8,36 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from turnout._quant.layout import Hadamard, Layout, check_copies, check_rank, choose_block, choose_hadamard
+from turnout._quant.layout import (
+    Hadamard,
+    Layout,
+    check_copies,
+    check_format,
+    check_rank,
+    choose_block,
+    choose_hadamard,
+)
 from turnout._rules.options import blame_split_quantize, signed_seed
 from turnout.jax._library import Arrays, Scalar, as_array, known, run, spec, split_scalar
 from turnout.jax.quantized import GroupedQuantized, Quantized
 
 
 def _quantize(
-    operands: Arrays, layout: Layout, rowwise: bool, columnwise: bool, seed: Scalar | None, **options: Any
+    operands: Arrays,
+    layout: Layout,
+    rowwise: bool,
+    columnwise: bool,
+    seed: Scalar | None,
+    zero_point: bool = False,
+    **options: Any,
 ) -> Arrays:
     """The buffers of both copies, by name."""
-    buffers = layout.output_buffers(rowwise, columnwise)
-    wanted = {name: spec(b.shape, jnp.float32 if b.is_float32 else jnp.uint8) for name, b in buffers.items()}
+    operation = "quantize" if layout.splits is None else "split_quantize"
+    check_format(operation, layout, columnwise, zero_point)
+    buffers = layout.output_buffers(rowwise, columnwise, zero_point)
+    wanted = {
+        name: spec(b.shape, jnp.dtype(b.dtype(operands["x"].dtype.name))) for name, b in buffers.items()
+    }
     if layout.splits is not None:
         wanted["offsets"] = spec((2, layout.splits + 1), jnp.int32)
     results = {
@@ -28,7 +46,6 @@ def _quantize(
         else s
         for name, s in wanted.items()
     }
-    operation = "quantize" if layout.splits is None else "split_quantize"
     seed = known(operation, "seed", seed) if isinstance(seed, np.generic) else seed
     if isinstance(seed, bool):
         raise TypeError(f"{operation}: seed must be an integer, got {seed}")
@@ -45,12 +62,13 @@ def quantize(
     rowwise: bool = True,
     columnwise: bool = False,
     swizzle: bool = False,
-    block: Sequence[int] | None = None,
+    block: Sequence[int | None] | None = None,
     rht: Hadamard = False,
     seed: Scalar | None = None,
     scale_rule: str = "up",
     pow2: bool = False,
     batch_dim: int | None = None,
+    zero_point: bool = False,
 ) -> Quantized:
     """Quantize `x` [..., K], of any width. No gradient flows back. docs/formats.md describes the options.
 
@@ -68,7 +86,7 @@ def quantize(
         x.shape,
     )
     buffers = _quantize(
-        {"x": layout.fold(x)}, layout, rowwise, columnwise, seed, scale_rule=scale_rule, pow2=pow2
+        {"x": layout.fold(x)}, layout, rowwise, columnwise, seed, zero_point, scale_rule=scale_rule, pow2=pow2
     )
     return Quantized(layout, x.dtype, buffers)
 
@@ -114,7 +132,7 @@ def split_quantize(
     )
     options = {"host_sizes": on_host, "scale_rule": scale_rule, "pow2": pow2}
     try:
-        buffers = _quantize(operands, layout, rowwise, columnwise, seed, **options)
+        buffers = _quantize(operands, layout, rowwise, columnwise, seed, False, **options)
     except (TypeError, ValueError) as error:
         blame_split_quantize(error)
         raise

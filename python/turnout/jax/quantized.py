@@ -37,13 +37,15 @@ class QuantizedCopy(_CopyFields):
 
     Attributes:
         data: uint8 codes.
-        scale: uint8 block scales, or FP8's float32 factors.
+        scale: uint8 block scales, or FP8's float32 or INT4's 16-bit factors.
         amax: NVFP4's float32 global amax, one per batch or split.
         multiplier, divisor: what an NVFP4 checkpoint has in place of `amax`.
+        zero_point: INT4's uint8 zero points, shaped like `scale`. Without them every block's is 8.
     """
 
     multiplier: Array | None = None
     divisor: Array | None = None
+    zero_point: Array | None = None
 
 
 def _copy_from(buffers: Arrays) -> QuantizedCopy | None:
@@ -51,6 +53,7 @@ def _copy_from(buffers: Arrays) -> QuantizedCopy | None:
         return None
     found = QuantizedCopy(buffers["data"], buffers["scale"], buffers.get("amax"))
     found.multiplier, found.divisor = buffers.get("multiplier"), buffers.get("divisor")
+    found.zero_point = buffers.get("zero_point")
     return found
 
 
@@ -208,12 +211,13 @@ class Quantized(_QuantizedBase):
         data: Array,
         scale: Array,
         *,
-        block: Sequence[int] | None = None,
+        block: Sequence[int | None] | None = None,
         batch_dim: int | None = None,
         swizzled: bool = False,
         amax: Array | None = None,
         multiplier: Array | None = None,
         divisor: Array | None = None,
+        zero_point: Array | None = None,
         dtype: DTypeLike = jnp.bfloat16,
     ) -> "Quantized":
         """Wrap a row-wise copy that was quantized elsewhere, such as a checkpoint's.
@@ -224,11 +228,15 @@ class Quantized(_QuantizedBase):
             amax, multiplier, divisor: NVFP4 takes one, which makes a block's scale `s` into
                 `s * amax / 2688`, `s * multiplier` or `s / divisor`. float32 [batches], or [batches, n] for n
                 equal runs of each batch's rows, such as the gate and up halves of a weight.
+            zero_point: INT4 may take these, uint8 from 0 to 16 in the shape of `scale`. A value is
+                `(code - zero_point) * scale`, with 8 where they are left out.
             dtype: what `dequantize` gives by default.
         """
         operation = "from_parts"
         parts = {"data": as_array(operation, "data", data), "scale": as_array(operation, "scale", scale)}
-        parts |= as_arrays(operation, amax=amax, multiplier=multiplier, divisor=divisor)
+        parts |= as_arrays(
+            operation, amax=amax, multiplier=multiplier, divisor=divisor, zero_point=zero_point
+        )
         layout = layout_of_parts(format, data.shape, block, batch_dim, swizzled)
         buffers = {f"row_{name}": jnp.atleast_1d(part) for name, part in parts.items()}
         check_parts(layout, buffers)

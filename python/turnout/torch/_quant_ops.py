@@ -16,8 +16,9 @@ _ALIGNMENT = 256
 _warned: set[tuple[object, ...]] = set()
 
 
-def _dtype(buffer: Buffer) -> torch.dtype:
-    return torch.float32 if buffer.is_float32 else torch.uint8
+def _dtype(buffer: Buffer, values: torch.dtype) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, buffer.dtype(str(values).removeprefix("torch.")))
+    return dtype
 
 
 def _bulk_places(layout: Layout, buffers: Mapping[str, Buffer]) -> tuple[list[int], int]:
@@ -34,7 +35,7 @@ def carve(bulk: Tensor, layout: Layout, buffers: Mapping[str, Buffer]) -> dict[s
     views = {"offsets": bulk[: 8 * (layout.parts + 1)].view(torch.int32).view(2, layout.parts + 1)}
     for (name, buffer), start in zip(buffers.items(), _bulk_places(layout, buffers)[0], strict=True):
         piece = bulk[start : start + buffer.nbytes]
-        views[name] = (piece.view(torch.float32) if buffer.is_float32 else piece).view(buffer.shape)
+        views[name] = (piece.view(torch.float32) if buffer.item_bytes == 4 else piece).view(buffer.shape)
     return views
 
 
@@ -63,10 +64,11 @@ def _quantize(
     """The `output_buffers`, or with sizes the one allocation, "bulk", that `carve` divides."""
     x = tensors["x"]
     layout = Layout.from_options("out", options, x.shape)
-    buffers = layout.output_buffers(rowwise, columnwise)
+    options = dict(options)  # "zero_point" asks for a buffer, and is no field of the library's.
+    buffers = layout.output_buffers(rowwise, columnwise, options.pop("zero_point", False))
     if layout.splits is None:
         results = out = {
-            name: x.new_empty(buffer.shape, dtype=_dtype(buffer)) for name, buffer in buffers.items()
+            name: x.new_empty(buffer.shape, dtype=_dtype(buffer, x.dtype)) for name, buffer in buffers.items()
         }
     else:
         results = {"bulk": x.new_empty(_bulk_places(layout, buffers)[1], dtype=torch.uint8)}
@@ -84,7 +86,7 @@ def _quantize(
 
 
 _BUFFERS = tuple(f"{side}_{name}" for side in ("row", "col") for name in ("data", "scale", "amax"))
-quantize_op = RecordOperator(_quantize, (*_BUFFERS, "bulk"))
+quantize_op = RecordOperator(_quantize, (*_BUFFERS, "bulk", "row_zero_point"))
 
 
 def _dequantize(

@@ -24,7 +24,7 @@ from turnout.torch._arguments import check_float_type
 from turnout.torch._quant_ops import convert_scales_op, dequantize_op
 from turnout.torch._record_operator import RecordOperator
 
-_COPY_FIELDS = ("data", "scale", "amax", "multiplier", "divisor")
+_COPY_FIELDS = ("data", "scale", "amax", "multiplier", "divisor", "zero_point")
 _BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 
 
@@ -34,9 +34,10 @@ class QuantizedCopy:
 
     Attributes:
         data: uint8 codes. Two 4-bit codes share a byte, the even element in its low half.
-        scale: uint8 block scales, or FP8's float32 factors, which multiply a code's value.
+        scale: uint8 block scales, or FP8's float32 or INT4's 16-bit factors, which multiply a code's value.
         amax: NVFP4's float32 global amax, one per batch or split.
         multiplier, divisor: what an NVFP4 checkpoint has in place of `amax`.
+        zero_point: INT4's uint8 zero points, shaped like `scale`. Without them every block's is 8.
     """
 
     data: Tensor
@@ -44,6 +45,7 @@ class QuantizedCopy:
     amax: Tensor | None = None
     multiplier: Tensor | None = None
     divisor: Tensor | None = None
+    zero_point: Tensor | None = None
 
 
 def _on_its_own(buffer: Tensor) -> Tensor:
@@ -182,12 +184,13 @@ class Quantized(_QuantizedBase):
         data: Tensor,
         scale: Tensor,
         *,
-        block: Sequence[int] | None = None,
+        block: Sequence[int | None] | None = None,
         batch_dim: int | None = None,
         swizzled: bool = False,
         amax: Tensor | None = None,
         multiplier: Tensor | None = None,
         divisor: Tensor | None = None,
+        zero_point: Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> "Quantized":
         """Wrap a row-wise copy that was quantized elsewhere, such as a checkpoint's. Nothing is copied.
@@ -199,9 +202,11 @@ class Quantized(_QuantizedBase):
                 `s * amax / 2688`, `s * multiplier` or `s / divisor`. float32 [batches], or [batches, n] for n
                 equal runs of each batch's rows, such as the gate and up halves of a weight. Without
                 `batch_dim` there is one batch.
+            zero_point: INT4 may take these, uint8 from 0 to 16 in the shape of `scale`. A value is
+                `(code - zero_point) * scale`, with 8 where they are left out.
             dtype: what `dequantize` gives by default.
         """
-        given = dict(zip(_COPY_FIELDS, (data, scale, amax, multiplier, divisor), strict=True))
+        given = dict(zip(_COPY_FIELDS, (data, scale, amax, multiplier, divisor, zero_point), strict=True))
         for name, buffer in given.items():
             if not isinstance(buffer, Tensor) and (buffer is not None or name in ("data", "scale")):
                 raise TypeError(f"from_parts: {name} must be a tensor, got {type(buffer).__name__}")
