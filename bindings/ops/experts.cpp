@@ -51,7 +51,19 @@ const bool kExperts = [] {
                                   FIELD(allow_tf32),
                                   FIELD(total_experts),
                                   FIELD(expert_map),
-                                  FIELD(group_sizes)};
+                                  FIELD(group_sizes),
+                                  FIELD(lora_up_a),
+                                  FIELD(lora_up_b),
+                                  FIELD(lora_down_a),
+                                  FIELD(lora_down_b),
+                                  FIELD(lora_up_scale),
+                                  FIELD(lora_down_scale),
+                                  FIELD(lora_up_hidden),
+                                  FIELD(lora_down_hidden),
+                                  FIELD(grad_lora_up_a),
+                                  FIELD(grad_lora_up_b),
+                                  FIELD(grad_lora_down_a),
+                                  FIELD(grad_lora_down_b)};
   return define_pass<turnout_experts>("experts", fields) &&
          define_pass<turnout_experts_down_backward>("experts_down_backward", fields) &&
          define_pass<turnout_experts_up_backward>("experts_up_backward", fields) &&

@@ -87,6 +87,55 @@ void read_sorted_rows(Call& call, const Args& args, Layer& layer) {
                          layer.w_down.tensor, rows);
 }
 
+// An adapter's fields of the arguments.
+struct AdapterFields {
+  struct Field {
+    const DLTensor* Args::* tensor;
+    const char* name;
+  };
+
+  Field a;
+  Field b;
+  Field hidden;
+  Field grad_a;
+  Field grad_b;
+  float Args::* scale;
+  const char* scale_name;
+};
+
+constexpr AdapterFields kLoraUp{{&Args::lora_up_a, "lora_up_a"},
+                                {&Args::lora_up_b, "lora_up_b"},
+                                {&Args::lora_up_hidden, "lora_up_hidden"},
+                                {&Args::grad_lora_up_a, "grad_lora_up_a"},
+                                {&Args::grad_lora_up_b, "grad_lora_up_b"},
+                                &Args::lora_up_scale,
+                                "lora_up_scale"};
+constexpr AdapterFields kLoraDown{{&Args::lora_down_a, "lora_down_a"},
+                                  {&Args::lora_down_b, "lora_down_b"},
+                                  {&Args::lora_down_hidden, "lora_down_hidden"},
+                                  {&Args::grad_lora_down_a, "grad_lora_down_a"},
+                                  {&Args::grad_lora_down_b, "grad_lora_down_b"},
+                                  &Args::lora_down_scale,
+                                  "lora_down_scale"};
+
+Adapter read_adapter(Call& call, const Layer& layer, const AdapterFields& fields, int64_t in, int64_t out) {
+  const Args& args = layer.options;
+  if (args.*fields.a.tensor == nullptr && args.*fields.b.tensor == nullptr) return {};
+  const Tensor a = call.input(args.*fields.a.tensor, fields.a.name)
+                       .expect_shape({layer.num_experts(), in, kAnyLength})
+                       .expect_float();
+  const int64_t rank = a.size(2);
+  require(rank >= 1 && rank <= kMaxRank, a.name(), " must have a rank from 1 to ", kMaxRank, ", got ", a);
+  const Tensor b = call.input(args.*fields.b.tensor, fields.b.name)
+                       .expect_shape({layer.num_experts(), rank, out})
+                       .expect_float();
+  const float scale = args.*fields.scale;
+  require(std::isfinite(scale), fields.scale_name, " must be finite, got ", scale);
+  if (const auto& rules = layer.recipe.rules)
+    fail(TURNOUT_INVALID_VALUE, "recipe must be left out beside ", a.name(), ", got ", rules->name);
+  return {a, b, bit_cast<uint32_t>(scale) == 0 ? 1.0F : scale};
+}
+
 template <bool kSorted>
 Layer read_layer(Call& call, const Args& args) {
   Layer layer{.options = args,
@@ -114,6 +163,8 @@ Layer read_layer(Call& call, const Args& args) {
   const int64_t h = layer.preactivation_width();
   layer.b_up = call.optional_input(args.b_up, "b_up").expect_shape({experts, h}).expect_dtype_of(x);
   layer.b_down = call.optional_input(args.b_down, "b_down").expect_shape({experts, d}).expect_dtype_of(x);
+  layer.lora_up = read_adapter(call, layer, kLoraUp, d, h);
+  layer.lora_down = read_adapter(call, layer, kLoraDown, layer.expert_width(), d);
   return layer;
 }
 
@@ -142,9 +193,31 @@ Tensor read_weights_gradient(Call& call, const Args& args, const Layer& layer) {
       .expect_any_float();
 }
 
+void set_hidden(Adapter& adapter, const Layer& layer, const Tensor& hidden) {
+  if (!hidden) return;
+  require(static_cast<bool>(adapter), hidden.name(), " needs its adapter, got none");
+  adapter.hidden =
+      hidden.expect_shape({layer.rows(), adapter.padded_rank()}).expect_dtype_of(layer.x).expect_contiguous();
+  require(hidden.numel() == 0 || hidden.matrix().rows_aligned(), hidden.name(),
+          " must be aligned to 16 bytes, got address ", hidden.data());
+}
+
+void read_adapter_output(Call& call, const Layer& layer, const AdapterFields& fields, Adapter& adapter) {
+  set_hidden(adapter, layer, call.optional_output(layer.options.*fields.hidden.tensor, fields.hidden.name));
+}
+
+void read_adapter_gradients(Call& call, const Layer& layer, const AdapterFields& fields, Adapter& adapter) {
+  const Args& args = layer.options;
+  adapter.grad_a = read_gradient(call, args.*fields.grad_a.tensor, fields.grad_a.name, adapter.a);
+  adapter.grad_b = read_gradient(call, args.*fields.grad_b.tensor, fields.grad_b.name, adapter.b);
+  if (adapter.grad_b) set_hidden(adapter, layer, call.input(args.*fields.hidden.tensor, fields.hidden.name));
+}
+
 template <bool kSorted>
 void call_forward(Call& call, const Args& args) {
-  const Layer layer = read_layer<kSorted>(call, args);
+  Layer layer = read_layer<kSorted>(call, args);
+  read_adapter_output(call, layer, kLoraUp, layer.lora_up);
+  read_adapter_output(call, layer, kLoraDown, layer.lora_down);
   const Tensor preactivation =
       expect_preactivations(call.optional_output(args.preactivation, "preactivation"), layer);
   forward(call, layer, preactivation,
@@ -153,7 +226,8 @@ void call_forward(Call& call, const Args& args) {
 
 template <bool kSorted>
 void call_down_backward(Call& call, const Args& args) {
-  const Layer layer = read_layer<kSorted>(call, args);
+  Layer layer = read_layer<kSorted>(call, args);
+  read_adapter_gradients(call, layer, kLoraDown, layer.lora_down);
   const Tensor preactivation = expect_preactivations(call.input(args.preactivation, "preactivation"), layer);
   const Tensor grad_out =
       call.input(args.grad_out, "grad_out").expect_shape_of(layer.x).expect_dtype_of(layer.x);
@@ -168,7 +242,8 @@ void call_down_backward(Call& call, const Args& args) {
 
 template <bool kSorted>
 void call_up_backward(Call& call, const Args& args) {
-  const Layer layer = read_layer<kSorted>(call, args);
+  Layer layer = read_layer<kSorted>(call, args);
+  read_adapter_gradients(call, layer, kLoraUp, layer.lora_up);
   const bool accumulate = args.accumulate != 0;
   up_backward(call, layer,
               expect_preactivations(call.input(args.grad_preactivation, "grad_preactivation"), layer),

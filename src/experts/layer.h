@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/call.h"
+#include "experts/adapter.h"
 #include "gemm/activation.h"
 #include "gemm/arguments.h"
 #include "gemm/grouping.h"
@@ -26,6 +27,8 @@ struct Layer {
   gemm::OperandArgument w_down;
   Tensor b_up;
   Tensor b_down;
+  Adapter lora_up;
+  Adapter lora_down;
   DeviceScalar expert_offset;
   gemm::Activation activation;
   gemm::Recipe recipe;

@@ -8,9 +8,8 @@
 //
 // The routing weights' gradient <dOut, Y> equals <G, A> + <dOut, b_down>, so neither A nor Y has to be kept.
 // A recipe quantizes the two operands of each product just before it, and no quantized copy is kept.
-#include "experts/layer.h"
-#include "experts/slot_work.h"
-#include "experts/sorted_rows.h"
+// adapter.h says what a low-rank adapter adds.
+#include "experts/products.h"
 #include "gemm/select.h"
 
 namespace turnout::experts {
@@ -21,71 +20,6 @@ using gemm::Kind;
 using gemm::Operand;
 using gemm::Problem;
 using gemm::Quantizer;
-
-// The routing weights' gradient, when they scale the experts' results.
-class WeightsGradient {
- public:
-  WeightsGradient(Call& call, const Layer& layer, const Tensor& gradient)
-      : layer_(layer), gradient_(gradient) {
-    if (!gradient) return;
-    dots_per_row_ = ceil_div<int64_t>(layer.expert_width(), gemm::kDotColumns);
-    dots_ = call.scratch<float>(layer.rows() * dots_per_row_);
-    if (!layer.b_down) return;
-    local_ids_ = call.scratch<int32_t>(layer.rows());
-    bias_dots_ = call.scratch<float>(layer.rows());
-  }
-
-  // For the epilogue to fill.
-  float* dots() const { return dots_; }
-  // For the sort to fill.
-  int32_t* local_ids() const { return local_ids_; }
-
-  void finish(const Stage& stage, const SortedRows& sorted, const Matrix& grad_out) const {
-    if (!gradient_) return;
-    const Matrix position = sorted.token_slots(false).position;
-    if (layer_.b_down) {
-      stage.launch(dispatch::RowDots{
-          .x = grad_out,
-          .rows = layer_.b_down.matrix(),
-          .slots = {.position = Matrix::packed(local_ids_, DType::kInt32, position.rows, position.cols)},
-          .out = Matrix::packed(bias_dots_, DType::kFloat32, position.rows, position.cols)});
-    }
-    stage.for_each(layer_.rows(),
-                   SumDots{position.at<int32_t>(0), dots_, dots_per_row_, bias_dots_, gradient_.matrix()});
-  }
-
- private:
-  const Layer& layer_;
-  const Tensor& gradient_;
-  int64_t dots_per_row_ = 0;
-  float* dots_ = nullptr;
-  int32_t* local_ids_ = nullptr;
-  float* bias_dots_ = nullptr;
-};
-
-// A product over the sorted rows, whose operands are still to be given.
-Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted) {
-  return {.kind = kind,
-          .groups = sorted.groups(),
-          .slots = sorted.row_slots(false),
-          .batch_invariant = kind == Kind::kFprop && layer.options.batch_invariant != 0,
-          .by_recipe = static_cast<bool>(layer.recipe),
-          .allow_tf32 = layer.options.allow_tf32 != 0};
-}
-
-// The same with its weights: one, or a pair.
-Problem product_of(Kind kind, const Layer& layer, const SortedRows& sorted, const gemm::OperandArgument& w,
-                   const gemm::OperandArgument& gate = {}) {
-  const auto operand_of = [&](const gemm::OperandArgument& weight) {
-    Operand operand = weight.as_weights(kind);
-    if (kind == Kind::kDgrad) operand.data = operand.data.transposed();
-    return operand;
-  };
-  Problem product = product_of(kind, layer, sorted);
-  product.b = operand_of(gate.tensor ? gate : w);
-  if (gate.tensor) product.second.b = operand_of(w);
-  return product;
-}
 
 bool needs_copy(const Call& call, const Problem& product) {
   return (product.a.gathered || product.b.gathered) && !gemm::gathers_in_loader(call.queue(), product);
@@ -107,7 +41,7 @@ int64_t tokens_at_once(const Layer& layer, bool trains) {
 
 void forward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& out) {
   const int64_t tokens = layer.x.size(0);
-  const int64_t part = tokens_at_once(layer, static_cast<bool>(preactivation));
+  const int64_t part = tokens_at_once(layer, preactivation || layer.lora_up.hidden || layer.lora_down.hidden);
   SortedRows sorted(call, layer, part);
   const Operand activations = Operand::rows(sorted.carve(layer.expert_width()));
   // Until then, the sorted copy of x.
@@ -116,7 +50,7 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
   // get.
   const bool loadable = !call.queue().on_gpu || layer.x.matrix().rows_aligned();
 
-  const auto run_part = [&](const Stage& stage, int64_t first, int64_t count) {
+  const auto run_part = [&](Stage stage, int64_t first, int64_t count) {
     sorted.take(first, count);
     sorted.sort(stage);
     Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
@@ -126,8 +60,10 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                    .bias = layer.b_up.matrix(),
                    .activation = layer.activation,
                    .preactivation = preactivation.matrix()};
-    if (!loadable || layer.weighs_inputs() || needs_copy(call, up))
-      up.a = sorted.copy(stage, up.a, results, layer.weighs_inputs());
+    const bool must_copy = !loadable || layer.weighs_inputs();
+    if (must_copy) up.a = sorted.copy(stage, up.a, results, layer.weighs_inputs());
+    up.adapter = fprop_term(stage, layer.lora_up, up);
+    if (!must_copy && needs_copy(call, up)) up.a = sorted.copy(stage, up.a, results, false);
     Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
     down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
     down.a = activations;
@@ -136,6 +72,10 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
     if (layer.recipe) {
       Quantizer(stage, layer.recipe, up).weights().activations().multiply();
       Quantizer(stage, layer.recipe, down).weights().activations().multiply();
+    } else if (layer.lora_up || layer.lora_down) {
+      gemm::run(stage, up);
+      down.adapter = fprop_term(stage, layer.lora_down, down);
+      gemm::run(stage, down);
     } else {
       up.next = &down;
       gemm::run(stage, up);
@@ -160,7 +100,6 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
   const Operand tokens = sorted.tokens(grad_out.matrix());
   Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_down);
   dgrad.slots = sorted.row_slots(!layer.weighs_inputs());
-  dgrad.a = tokens;
   if (grads.w_down) dgrad.out = Operand::rows(sorted.carve(layer.expert_width()));
   dgrad.epilogue = {.finish = Finish::kActivateGrad,
                     .activation = layer.activation,
@@ -171,15 +110,19 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
                     .dots = weights_gradient.dots()};
   Problem wgrad = product_of(Kind::kWgrad, layer, sorted);
   wgrad.a = dgrad.out;
-  wgrad.b = tokens;
   wgrad.out = {grads.w_down.stack()};
   wgrad.epilogue.accumulate = grads.accumulate;
-  const bool copies = (multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad));
-  const Matrix copy = copies ? sorted.carve(layer.hidden_size()) : Matrix{};
 
-  Stage::perform(call, [&](const Stage& stage) {
+  Stage::perform(call, [&](Stage stage) {
     sorted.sort(stage, weights_gradient.local_ids());
-    if (copies) dgrad.a = wgrad.b = sorted.copy(stage, tokens, copy, false);
+    dgrad.a = wgrad.b = tokens;
+    dgrad.adapter =
+        backward_term(stage, layer.lora_down, dgrad, multiplies,
+                      {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
+    if ((multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad))) {
+      const Matrix copy = stage.take_matrix(tokens.dtype(), layer.rows(), layer.hidden_size());
+      dgrad.a = wgrad.b = sorted.copy(stage, tokens, copy, false);
+    }
     if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
     weights_gradient.finish(stage, sorted, grad_out.matrix());
     if (grads.w_down) Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
@@ -211,7 +154,7 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
   // First the sorted copy of x, then the gradient of each row.
   const Matrix rows = needs_rows || copies ? sorted.carve(needs_rows ? d : part) : Matrix{};
 
-  Stage::perform(call, [&](const Stage& stage) {
+  Stage::perform(call, [&](Stage stage) {
     sorted.sort(stage);
     for (int64_t first = 0; needs_x && first < d; first += part) {
       const int64_t count = min_of(part, d - first);
@@ -229,10 +172,14 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
                         .groups = sorted.groups(),
                         .a = grad,
                         .out = Operand::rows(grads.b_up.matrix())});
-    if (!grads.x && !grads.weights) return;
 
     Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
     dgrad.a = grad;
+    const bool multiplies = grads.x || grads.weights;
+    dgrad.adapter =
+        backward_term(stage, layer.lora_up, dgrad, multiplies,
+                      {sorted.tokens(layer.x.matrix()), {}, sorted.row_slots(layer.weighs_inputs())});
+    if (!multiplies) return;
     dgrad.out = Operand::rows(in_place ? grads.x.matrix() : rows);
     dgrad.epilogue.zero_fill = in_place;
     Quantizer(stage, recipe, dgrad).weights().gradients().multiply();

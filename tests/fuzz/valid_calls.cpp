@@ -361,9 +361,15 @@ class Layer {
     weights({"w_down"}, {experts, width, x_[1]});
     if (a.maybe()) a.input("b_up", dtype_, {experts, hidden_[1]});
     if (a.maybe()) a.input("b_down", dtype_, {experts, x_[1]});
+    if (recipe != TURNOUT_RECIPE_NONE) return;
+    if (a.random.one_in(3)) adapter("lora_up", {experts, x_[1], hidden_[1]});
+    if (a.random.one_in(3)) adapter("lora_down", {experts, width, x_[1]});
   }
 
   void forward() {
+    for (const auto& [name, shape] : adapters_) {
+      if (a_.maybe()) a_.output(name + "_hidden", dtype_, shape);
+    }
     a_.output("out", dtype_, x_);
     if (a_.maybe()) a_.output("preactivation", dtype_, hidden_);
   }
@@ -373,15 +379,33 @@ class Layer {
     a_.input("preactivation", dtype_, hidden_);
     if (a_.maybe()) a_.output("grad_preactivation", dtype_, hidden_);
     gradients({"w_down", "b_down"}, !weight_inputs_);
+    adapter_gradients("lora_down");
   }
 
   void up_backward() {
     a_.input("grad_preactivation", dtype_, hidden_);
     if (a_.maybe()) a_.output("grad_x", dtype_, x_);
     gradients({"w_up", "w_gate", "b_up"}, weight_inputs_);
+    adapter_gradients("lora_up");
   }
 
  private:
+  void adapter(const std::string& name, const Integers& weight) {
+    const int64_t rank = a_.maybe() ? a_.few() : 17;
+    a_.input(name + "_a", a_.float_type(), {weight[0], weight[1], rank});
+    a_.input(name + "_b", a_.float_type(), {weight[0], rank, weight[2]});
+    a_.draft.floats[name + "_scale"] = 0.5F;
+    adapters_[name] = {hidden_[0], padded(rank, 16)};
+  }
+
+  void adapter_gradients(const std::string& name) {
+    if (!adapters_.contains(name)) return;
+    a_.input(name + "_hidden", dtype_, adapters_.at(name));
+    for (const std::string& factor : {name + "_a", name + "_b"}) {
+      if (a_.maybe()) a_.output("grad_" + factor, a_.float_type(), a_.draft.tensors.at(factor).shape);
+    }
+  }
+
   void gradients(const std::vector<std::string>& names, bool of_routing_weights) {
     const DLDataType dtype = a_.flag("accumulate") ? kFloat32 : a_.float_type();
     for (const std::string& name : names) {
@@ -399,6 +423,7 @@ class Layer {
   Integers slots_;
   Integers hidden_;
   bool weight_inputs_;
+  std::map<std::string, Integers> adapters_;  // the shape of each one's hidden rows
 };
 
 // A buffer of `batches` column-major matrices with gaps, with its leading dimension and stride.

@@ -243,6 +243,24 @@ def sorted_rows(device):
             assert torch.equal(got, experts(x, torch.zeros_like(ids), weights, **layer, recipe="fp8_block"))
 
 
+def adapters(device):
+    """Both thin products in one pass and in turn, and a term of one step and of two, in both tile sizes."""
+    for dtype, rank in itertools.product(FLOAT_TYPES, [3, 80]):
+        check(
+            "experts-lora",
+            device,
+            tokens=150,
+            width=520,
+            inner=264,
+            experts=3,
+            dtype=dtype,
+            options={"rank": rank},
+        )
+    for options in ({"gates": "interleaved", "rank": 24}, {"activation": "gelu", "weight_inputs": True}):
+        with limited(sms=4):
+            check("experts-lora", device, tokens=400, width=264, inner=136, experts=2, options=options)
+
+
 def batches(device):
     """The passes around cuBLASLt, and MXFP8 with few rows and with many."""
     for width, dtype in itertools.product((72, 0), (torch.float32, torch.bfloat16)):
@@ -310,6 +328,7 @@ PRODUCTS = [
     two_quantized_operands,
     recipes,
     sorted_rows,
+    adapters,
     batches,
     corrupt_groups,
     corrupt_offsets,

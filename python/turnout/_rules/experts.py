@@ -8,9 +8,10 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
 
-from turnout._rules.options import recipe_fields
+from turnout._rules.options import literal, recipe_fields
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,6 +33,11 @@ class ExpertOptions(TypedDict, total=False):
         are quantized already.
     batch_invariant: a token's result has the same bits whatever else is in the batch, in training and in
         inference. The scales of "fp8" and "nvfp4" span tokens, so those recipes are refused with it.
+    lora_up: a low-rank adapter, (a [E, d, r], b [E, r, 2n], scale), where b has the columns of `b_up`.
+        `w_up`, which may be quantized, then acts as `w_up + scale * a @ b`, but that is never formed. a and
+        b get gradients, and may be bfloat16, float16 or float32, with any strides. The rank r is at most
+        256. A `recipe` is refused beside an adapter.
+    lora_down: the same for `w_down`, (a [E, n, r], b [E, r, d], scale).
     defaults: what `load_experts` read of the model's configuration. It stands in for options not given.
     """
 
@@ -46,6 +52,8 @@ class ExpertOptions(TypedDict, total=False):
     total_experts: Annotated[int | None, None]
     recipe: Annotated[str | None, None]
     batch_invariant: Annotated[bool, False]
+    lora_up: Annotated[tuple[Any, Any, float] | None, None]  # A field for each of the three.
+    lora_down: Annotated[tuple[Any, Any, float] | None, None]
     defaults: Annotated[Any, None]  # No field: it is spent before the library is called.
 
 
@@ -54,7 +62,27 @@ _ARRAY_FIELDS: dict[str, Any] = {
     name: option[2] if len(option) > 2 else None for name, option in _OPTIONS.items()
 }
 _POSITIVE = ("alpha", "limit", "total_experts")
-_PLAIN = {name for name, field in _ARRAY_FIELDS.items() if field is None and name not in _POSITIVE}
+ADAPTERS = ("lora_up", "lora_down")
+_PLAIN = {name for name, field in _ARRAY_FIELDS.items() if field is None} - {*_POSITIVE, *ADAPTERS}
+
+
+def hidden_widths(layer: Mapping[str, Any]) -> dict[str, int]:
+    """What training keeps for the adapters among a layer's fields: the width of each such field's rows."""
+    ranks = {name: sum(layer[f"{name}_a"].shape[-1:]) for name in ADAPTERS if f"{name}_a" in layer}
+    return {f"{name}_hidden": (rank + 15) // 16 * 16 for name, rank in ranks.items()}
+
+
+def _read_adapter(operation: str, name: str, adapter: Any, array_type: Any) -> tuple[Any, Any, float]:
+    if not isinstance(adapter, (tuple, list)) or len(adapter) != 3:
+        given = f"{len(adapter)} items" if isinstance(adapter, (tuple, list)) else type(adapter).__name__
+        raise TypeError(f"{operation}: {name} must be (a, b, scale), got {given}")
+    a, b, scale = adapter
+    for suffix, factor in (("a", a), ("b", b)):
+        if not isinstance(factor, array_type):
+            raise TypeError(f"{operation}: {name}_{suffix} must be a tensor, got {type(factor).__name__}")
+    if not isinstance(scale, (float, int, Real)):
+        raise TypeError(f"{operation}: {name}_scale must be a number, got {type(scale).__name__}")
+    return a, b, literal(float(scale))
 
 
 def shows_options(function: Function) -> Function:
@@ -88,6 +116,9 @@ def read_options(
         elif value is None:
             if name == "activation":
                 raise ValueError(f"{operation}: activation must be the name of one, got None")
+        elif name in ADAPTERS:
+            adapter = _read_adapter(operation, name, value, array_type)
+            arrays[f"{name}_a"], arrays[f"{name}_b"], values[f"{name}_scale"] = adapter
         elif _ARRAY_FIELDS[name] is not None and isinstance(value, array_type):
             arrays[_ARRAY_FIELDS[name]] = value
         elif name in _POSITIVE and value == 0:  # The library reads 0 as the default.

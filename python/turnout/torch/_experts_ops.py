@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._rules.experts import hidden_widths
 from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
 from turnout.torch._training import precision_fields, refuse_create_graph
 
 # The gradients that each half of the backward pass computes.
-_DOWN = ("preactivation", "w_down", "b_down", "weights")
-_UP = ("x", "w_up", "w_gate", "b_up", "weights")
+_DOWN = ("preactivation", "w_down", "b_down", "weights", "lora_down_a", "lora_down_b")
+_UP = ("x", "w_up", "w_gate", "b_up", "weights", "lora_up_a", "lora_up_b")
+# Those that share the up half's dgrad, or an adapter's term of it.
+_WITH_DGRAD = {"x", "weights", "lora_up_a", "lora_up_b"}
 _MAIN_GRADS = ("grad_w_up", "grad_w_gate", "grad_w_down")
 
 
@@ -51,6 +54,8 @@ def _experts(library: Library, layer: Tensors, options: Options, training: bool)
     if training:
         shape = layer["ids"].numel() if "ids" in layer else rows, _preactivation_width(layer, options)
         results["preactivation"] = allocate(shape, (shape[1], 1), x.dtype)
+        for name, rank in hidden_widths(layer).items():
+            results[name] = allocate((shape[0], rank), (rank, 1), dtype)
     _call(library, "experts", layer, options, results)
     return results
 
@@ -111,14 +116,14 @@ def _experts_up_backward(
     )
 
 
-experts = RecordOperator(_experts, ("out", "preactivation"))
+experts = RecordOperator(_experts, ("out", "preactivation", "lora_up_hidden", "lora_down_hidden"))
 experts_into = RecordOperator(_experts_into, (), mutates=("out",))
 _down_backward = RecordOperator(_experts_down_backward, _DOWN, mutates=("main_grad",))
 _up_backward = RecordOperator(_experts_up_backward, _UP, mutates=("up", "gate"))
 
 
 def _keep(ctx: Any, layer: Tensors, results: Tensors, training: bool) -> Tensors:
-    kept = {**layer, "preactivation": results["preactivation"]}
+    kept = layer | {name: results[name] for name in ("preactivation", *hidden_widths(layer))}
     # Not saved with the rest: other micro-batches add to the buffers before this one's backward pass.
     ctx.main_grads = {name.removeprefix("grad_"): kept.pop(name) for name in _MAIN_GRADS if name in kept}
     return kept
@@ -145,7 +150,7 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
     )
     del layer["grad_out"], layer["preactivation"]  # Before the up half allocates anything.
     # The input's gradient comes first, so that its scratch is gone before the weights' gradients exist.
-    for needs in (in_up & {"x", "weights"}, in_up - {"x", "weights"}):
+    for needs in (in_up & _WITH_DGRAD, in_up - _WITH_DGRAD):
         if needs:
             layer["grad_preactivation"] = grads["preactivation"]
             run(_up_backward, _UP, needs, "w_up", "w_gate")

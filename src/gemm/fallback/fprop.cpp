@@ -22,14 +22,6 @@ bool has_any_float_scale(const quant::Format& format) {
   return format.has_float_scales() || format.needs_part_amax();
 }
 
-// Whether the weights' float32 scales go on beside their values. In a dgrad, a scale for each row would
-// change with every term of the sum, so it is applied before the values are rounded.
-bool keeps_float_scales(const Problem& product) {
-  const QuantizedTensor* w = product.b.quantized;
-  return w != nullptr && product.a.dtype() == DType::kBFloat16 && has_any_float_scale(w->format) &&
-         (w->format.blocking != quant::Blocking::kRow || product.b.transposed);
-}
-
 // The up weight of a quantized pair, whose rows follow the gate's, or a tensor without copies.
 QuantizedTensor paired_weight(const Problem& product) {
   return product.second.b.quantized != nullptr ? *product.second.b.quantized : QuantizedTensor{};
@@ -54,11 +46,24 @@ int64_t rows_per_scale(const Problem& product) {
   return std::gcd(run_of(w), up != nullptr ? run_of(*up) : 0);
 }
 
-// Whether dequantizing the weights leaves scales that change along the sum.
-bool leaves_scaled_steps(const Problem& product) {
-  if (!keeps_float_scales(product)) return false;
+bool has_float_scales_along_sum(const Problem& product) {
   return product.b.quantized->format.has_float_blocks() ||
          (!product.b.transposed && rows_per_scale(product) < stored_rows(product));
+}
+
+// Whether the weights' float32 scales go on beside their values, rather than being applied before those are
+// rounded. In a dgrad, a scale for each row would change with every term of the sum. And a main loop that
+// scales its steps has no place for an adapter's.
+bool keeps_float_scales(const Problem& product) {
+  const QuantizedTensor* w = product.b.quantized;
+  return w != nullptr && product.a.dtype() == DType::kBFloat16 && has_any_float_scale(w->format) &&
+         (w->format.blocking != quant::Blocking::kRow || product.b.transposed) &&
+         !(product.adapter && has_float_scales_along_sum(product));
+}
+
+// Whether dequantizing the weights leaves scales that change along the sum.
+bool leaves_scaled_steps(const Problem& product) {
+  return keeps_float_scales(product) && has_float_scales_along_sum(product);
 }
 
 // The float32 scales of the weights, times the optional `factors` [groups].

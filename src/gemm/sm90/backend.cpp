@@ -56,6 +56,12 @@ Params describe(const Problem& product, bool gather) {
   params.b_maps[0] = cuda::map_stack(as_stored(w, k_major));
   params.whole_lines = cuda::has_whole_lines(as_stored(w, k_major));
   if (second_w) params.b_maps[1] = cuda::map_stack(as_stored(second_w, k_major));
+  if (const Segment& adapter = product.adapter) {
+    params.adapter_rank = adapter.rank();
+    params.adapter_steps = ceil_div(adapter.rank(), kTileK);
+    params.adapter_a_map = cuda::map_ragged_rows(adapter.a.matrix());
+    params.adapter_b_map = cuda::map_stack(adapter.b.data, params.adapter_box_rows());
+  }
   return params;
 }
 
@@ -66,7 +72,7 @@ bool takes_fprop_or_dgrad(const Problem& product) {
   const auto is_loadable = [&](const MatrixStack& stack) {
     return cuda::is_mappable(as_stored(stack, k_major));
   };
-  return product.groups.rows > 0 && can_read_rows(product.a.matrix()) && is_loadable(w) && !product.adapter &&
+  return product.groups.rows > 0 && can_read_rows(product.a.matrix()) && is_loadable(w) &&
          (!product.second.b || is_loadable(product.second.b.data)) && w.first.rows % kVector == 0 &&
          w.first.cols % kVector == 0 &&
          (!product.out || can_store(product.out.matrix(), product.a.dtype())) &&

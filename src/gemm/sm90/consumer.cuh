@@ -28,7 +28,7 @@ class Consumer {
       if (!has_rows(tile)) {
         run_remaining_pieces();
         if (tile.steps == Tile::kNoMore) return;
-        stage_.pass(tile.steps);
+        pass(tile);
       } else if (is_wide(params_, tile.n)) {
         multiply<kWideTileN>(tile);
       } else {
@@ -39,7 +39,7 @@ class Consumer {
 
   // In place of run(), for a caller that needs each tile stored before the next begins.
   __device__ __forceinline__ void complete_narrow(const Tile& tile) {
-    if (!has_rows(tile)) return stage_.pass(tile.steps);
+    if (!has_rows(tile)) return pass(tile);
     multiply<kNarrowTileN>(tile);
     run_remaining_pieces();
   }
@@ -49,10 +49,16 @@ class Consumer {
  private:
   static constexpr int kPiecesPerHalf = TileEpilogue::kPiecesPerHalf;
   static constexpr int kPieces = 2 * kPiecesPerHalf;
+  // 16 values along K are 32 bytes of each row, or else 16 rows. Descriptors count in 16 bytes.
+  static constexpr int kAdvanceAlongRows = 32 / 16;
+  static constexpr int kAdvanceAcrossRows = 16 * 128 / 16;
 
   __device__ __forceinline__ bool has_rows(const Tile& tile) const {
     return tile.height > warp_ / 4 * kBoxSide;
   }
+
+  __device__ __forceinline__ int adapter_steps() const { return kWgrad ? 0 : params_.adapter_steps; }
+  __device__ __forceinline__ void pass(const Tile& tile) { stage_.pass(tile.steps + adapter_steps()); }
 
   // One group of wgmmas stays in flight. A stage is released when the group that read it has retired.
   template <int kColumns>
@@ -79,15 +85,38 @@ class Consumer {
     ptx::pin(accumulators.values);
     stage_.release(in_flight);
     if (params_.b_scales) apply_factors(accumulators, factor);
+#pragma unroll 1
+    for (int step = 0; step < adapter_steps(); ++step) add_adapter_step(accumulators, step);
     finish(strip, accumulators);
+  }
+
+  // It is only as deep as what is left of the rank.
+  template <int kColumns>
+  __device__ __forceinline__ void add_adapter_step(Accumulators<kColumns>& accumulators, int step) {
+    uint64_t a = ptx::matrix_descriptor(stage_.box(warp_ / 4), kBoxBytes);
+    uint64_t b = ptx::matrix_descriptor(stage_.box(kBoxesOfA), kBoxBytes);
+    int depth = min(params_.adapter_rank - step * kTileK, kTileK);
+    stage_.wait_until_full();
+#pragma unroll 1
+    do {
+      ptx::pin(accumulators.values);
+      cute::warpgroup_arrive();
+      ptx::wgmma<T, true, false>(accumulators.values, a, b, true);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      ptx::pin(accumulators.values);
+      a += kAdvanceAlongRows;
+      b += kAdvanceAcrossRows;
+    } while ((depth -= 16) > 0);
+    stage_.release(stage_.index());
+    stage_.advance();
   }
 
   // Returns the stage that the step reads.
   template <int kColumns>
   __device__ __forceinline__ int issue_step(Accumulators<kColumns>& accumulators, bool accumulate) {
-    // 16 values along K are 32 bytes of each row, or else 16 rows. Descriptors count in 16 bytes.
-    constexpr int kAdvanceA = (kWgrad ? 16 * 128 : 32) / 16;
-    constexpr int kAdvanceB = (kBKMajor ? 32 : 16 * 128) / 16;
+    constexpr int kAdvanceA = kWgrad ? kAdvanceAcrossRows : kAdvanceAlongRows;
+    constexpr int kAdvanceB = kBKMajor ? kAdvanceAlongRows : kAdvanceAcrossRows;
     const uint64_t a = ptx::matrix_descriptor(stage_.box(warp_ / 4), kBoxBytes);
     const uint64_t b = ptx::matrix_descriptor(stage_.box(kBoxesOfA), kBoxBytes);
     stage_.wait_until_full();

@@ -12,6 +12,9 @@ __device__ __forceinline__ void prefetch_maps(const Params& params) {
   if (!params.gathered) ptx::prefetch_tensormap(params.a_map);
   ptx::prefetch_tensormap(params.b_maps[0]);
   if (params.split_k || params.paired_gates) ptx::prefetch_tensormap(params.b_maps[1]);
+  if (params.adapter_steps == 0) return;
+  ptx::prefetch_tensormap(params.adapter_a_map);
+  ptx::prefetch_tensormap(params.adapter_b_map);
 }
 
 // A box from `row` on and cut off at `end`, in a map made by map_ragged_rows.
@@ -97,6 +100,29 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
   }
 }
 
+// Its operands are small, so each block of a cluster loads all that it needs.
+__device__ __forceinline__ void load_adapter_step(const Params& params, const Tile& tile, int step,
+                                                  const StagePipeline& stage) {
+  const int boxes_of_a = ceil_div(tile.height, kBoxSide);
+  const int boxes_of_b =
+      tile.height == 0 ? 0 : (is_wide(params, tile.n) ? kWideTileN : kNarrowTileN) / kBoxSide;
+  ptx::mbarrier_arrive_expect_tx(
+      stage.full_barrier(),
+      boxes_of_a * kBoxBytes + boxes_of_b * params.adapter_box_rows() * (kBoxBytes / kBoxSide));
+#pragma unroll 1
+  for (int box = 0; box < boxes_of_b; ++box) {
+    const int n = params.paired_gates ? tile.n / 2 + box / 2 * kBoxSide + box % 2 * params.gate_columns
+                                      : tile.n + box * kBoxSide;
+    ptx::tma_load(stage.box(kBoxesOfA + box), params.adapter_b_map, int3{n, step * kTileK, tile.group},
+                  stage.full_barrier());
+  }
+#pragma unroll 1
+  for (int box = 0; box < boxes_of_a; ++box) {
+    ptx::tma_load(stage.box(box), params.adapter_a_map,
+                  ragged_box(tile.end, tile.m + box * kBoxSide, step * kTileK), stage.full_barrier());
+  }
+}
+
 template <bool kWgrad, bool kBKMajor, bool kStreams = false>
 __device__ __forceinline__ void load_tile(const Params& params, const Tile& tile, StagePipeline& stage) {
   const BoxDuties duties(params, tile);
@@ -104,6 +130,11 @@ __device__ __forceinline__ void load_tile(const Params& params, const Tile& tile
   for (int step = 0; step < tile.steps; ++step, stage.advance()) {
     stage.wait_until_empty();
     if (ptx::elect_sync()) load_step<kWgrad, kBKMajor, kStreams>(params, tile, duties, step, stage);
+  }
+#pragma unroll 1
+  for (int step = 0; !kWgrad && step < params.adapter_steps; ++step, stage.advance()) {
+    stage.wait_until_empty();
+    if (ptx::elect_sync()) load_adapter_step(params, tile, step, stage);
   }
 }
 
@@ -194,6 +225,12 @@ __device__ __forceinline__ void gather_tile(const Params& params, const Tile& ti
       ptx::cp_async_or_zero(chunks.target(stage.box(box), i), chunks.source(tokens[i]),
                             tokens[i] < token_limit);
     }
+    ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
+  }
+  // An adapter's rows are sorted, and come by TMA.
+#pragma unroll 1
+  for (int step = 0; step < params.adapter_steps; ++step, stage.advance()) {
+    stage.wait_until_empty();
     ptx::cp_async_mbarrier_arrive_noinc(stage.full_barrier());
   }
 }

@@ -45,6 +45,14 @@ struct Params {
   Scales b_scales;  // or the factors of a product that is not scaled
   const int32_t* first_blocks;
   cuda::TensorMap out_map;  // for 16-bit results, in boxes of one warp's rows
+
+  // An adapter's term takes further stages, after a tile's own steps. Its B is contiguous along N.
+  int32_t adapter_steps;
+  int32_t adapter_rank;
+  cuda::TensorMap adapter_a_map;  // ragged
+  cuda::TensorMap adapter_b_map;  // in boxes of adapter_box_rows()
+
+  TURNOUT_HOST_DEVICE int32_t adapter_box_rows() const { return min_of(adapter_rank, kTileK); }
 };
 
 // Each is instantiated for BFloat16 and Float16. `k_major` says that the weights are contiguous along `in`.

@@ -114,6 +114,35 @@ def experts_loop(case, w_up, w_gate=None, **arguments):
     return experts_reference.reference(w_up=w_up, stored_as=case.dtype, **arguments)
 
 
+def build_adapted_experts(case):
+    """An adapter leaves the pre-activations inexact, so the activation is one with no kink."""
+    activation = case.pick("smooth_activation", ["swiglu", "geglu_tanh", "gelu", "silu"])
+    arguments = build_experts(replace(case, options={"activation": activation} | case.options))
+    dtype = case.pick("adapter_dtype", [torch.float32, case.dtype])
+    most, up = case.pick("rank", [16, 3, 24, 40]), case.inner * (2 if arguments["activation"] in GATED else 1)
+    for half, fan_in, rank, fan_out in (
+        ("up", case.width, most, up),
+        ("down", case.inner, most - 1, case.width),
+    ):
+        arguments[f"lora_{half}_a"] = weight(case, case.experts, fan_in, rank).to(dtype)
+        arguments[f"lora_{half}_b"] = weight(case, case.experts, rank, fan_out).to(dtype)
+    return arguments
+
+
+def call_adapted_experts(lora_up_a, lora_up_b, lora_down_a, lora_down_b, **arguments):
+    return call_experts(
+        lora_up=(lora_up_a, lora_up_b, 0.5), lora_down=(lora_down_a, lora_down_b, 0.25), **arguments
+    )
+
+
+def adapted_experts_loop(
+    case, w_up, w_down, lora_up_a, lora_up_b, lora_down_a, lora_down_b, w_gate=None, **arguments
+):
+    w_up = w_up if w_gate is None else torch.cat([w_gate, w_up], dim=2)
+    merged = {"w_up": w_up + 0.5 * lora_up_a @ lora_up_b, "w_down": w_down + 0.25 * lora_down_a @ lora_down_b}
+    return experts_loop(case, **merged, **arguments)
+
+
 def build_mapped_experts(case):
     """The local experts are every other one of a larger layer, from the last to the first."""
     arguments = build_experts(case)
@@ -191,6 +220,15 @@ OPERATIONS = [
         is_product=True,
         has_ids=True,
         past_limit=TOO_MANY_GROUPS,
+    ),
+    Operation(
+        "experts-lora",
+        build_adapted_experts,
+        call_adapted_experts,
+        adapted_experts_loop,
+        noise=0.02,  # A line of an adapter's gradient can be a multiple of one dot product, which may cancel.
+        is_product=True,
+        has_ids=True,
     ),
     Operation(
         "experts-mapped",
