@@ -21,7 +21,15 @@ MX = {
     "mxfp4_packed": ("weight_packed", "weight_scale", np.uint8, np.uint8),
     "mxfp8": ("weight", "weight_scale_inv", ml_dtypes.float8_e4m3fn, np.uint8),
 }
-LAYOUTS = ["gpt_oss", "modelopt", "compressed_tensors", *FP8, *MX]
+# The length of a group, and the checkpoint's `quantization_config`.
+INT4 = {
+    "int4": (32, {"quant_method": "compressed-tensors"}),
+    "int4_asymmetric": (128, {"quant_method": "compressed-tensors"}),
+    "gptq": (64, {"quant_method": "gptq", "group_size": 64}),
+    "gptq_v2": (32, {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}),
+    "awq": (32, {"quant_method": "awq", "version": "gemm"}),
+}
+LAYOUTS = ["gpt_oss", "modelopt", "compressed_tensors", *FP8, *MX, *INT4]
 EXPERTS, HIDDEN, PREFIX = 3, 160, "model.layers.1.mlp.experts."
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -30,8 +38,54 @@ def unpack(codes):
     return E2M1[np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)]
 
 
-def projection(layout, rows, cols, random):
+def pack_words(numbers, bits=4, order=None):
+    """Along the last axis, as int32."""
+    fields = numbers.reshape(len(numbers), -1, 32 // bits)[..., order or slice(None)].astype(np.uint32)
+    words = (fields << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+    return np.ascontiguousarray(words).view(np.int32)
+
+
+def integer_projection(layout, rows, cols, random, length=None, bits=4, reorder=False):
+    length = length or INT4[layout][0]
+    group, grid = (np.arange(cols) // length).astype(np.int32), (rows, -(-cols // length))
+    group = random.permutation(group) if reorder else group
+    codes, zero = random.integers(2**bits, size=(rows, cols)), random.integers(2**bits, size=grid)
+    scale = random.uniform(1e-2, 2e-2, grid).astype(ml_dtypes.bfloat16 if layout == "int4" else np.float16)
+    if layout.startswith("int4"):
+        tensors = {
+            "weight_packed": pack_words(codes, bits),
+            "weight_scale": scale,
+            "weight_shape": np.array([rows, cols]),
+        }
+        tensors |= {"weight_g_idx": group} if reorder else {}
+        if layout == "int4":
+            zero[:] = 2 ** (bits - 1)
+        else:
+            tensors["weight_zero_point"] = pack_words(zero.T, bits).T.copy()
+    elif layout == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        tensors = {"qweight": pack_words(codes.T, 4, order), "qzeros": pack_words(zero.T, 4, order)}
+    else:
+        offset = pack_words(np.full_like(zero.T, layout == "gptq"), bits)
+        tensors = {
+            "qweight": pack_words(codes, bits).T.copy(),
+            "qzeros": pack_words(zero.T, bits) - offset,
+            "g_idx": group,
+        }
+    tensors |= {"scales": scale.T.copy()} if "qweight" in tensors else {}
+    return tensors, (codes - zero[:, group]).astype(np.float32) * scale[:, group].astype(np.float32)
+
+
+def configure(folder, layout):
+    """Writes what a layout needs beside its tensors."""
+    if layout in INT4:
+        (folder / "config.json").write_text(json.dumps({"quantization_config": INT4[layout][1]}))
+
+
+def projection(layout, rows, cols, random, **options):
     """One projection's tensors, and its float32 values [rows, cols]."""
+    if layout in INT4:
+        return integer_projection(layout, rows, cols, random, **options)
     if layout in FP8:
         name, high, wide = FP8[layout][0], FP8[layout][1] or rows, FP8[layout][2] or cols
         codes = random.normal(0, 50, (rows, cols)).astype(ml_dtypes.float8_e4m3fn)
@@ -71,7 +125,7 @@ def gpt_oss_layer(experts, hidden, width, random):
     return tensors, values
 
 
-def make_layer(layout, width=128, names=("gate_proj", "up_proj", "down_proj")):
+def make_layer(layout, width=128, names=("gate_proj", "up_proj", "down_proj"), **options):
     """A layer's tensors by name, and its weights and biases in float32, as `experts` takes them."""
     random = np.random.default_rng(0)
     if layout == "gpt_oss":
@@ -81,7 +135,7 @@ def make_layer(layout, width=128, names=("gate_proj", "up_proj", "down_proj")):
     for expert in range(EXPERTS):
         for name in names:
             shape = (HIDDEN, width) if name == names[-1] else (width, HIDDEN)
-            own, decoded = projection(layout, *shape, random)
+            own, decoded = projection(layout, *shape, random, **options)
             tensors |= {f"{PREFIX}{expert}.{name}.{key}": tensor for key, tensor in own.items()}
             values[name].append(decoded.T)
     *ups, down = (np.stack(matrices) for matrices in values.values())

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import turnout.jax as tj
-from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, fuse, make_layer, save_shards
+from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, configure, fuse, make_layer, save_shards
 from tests.jax_.checks import assert_close, integers, normal
 
 VERSION_1 = Path(__file__).parents[1] / "pytorch/data/quantized_v1.safetensors"
@@ -15,6 +15,7 @@ VERSION_1 = Path(__file__).parents[1] / "pytorch/data/quantized_v1.safetensors"
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layer_loads_exactly_and_runs(device, layout, tmp_path):
+    configure(tmp_path, layout)
     tensors, values = make_layer(layout)
     loaded = tj.load_experts(save_shards(tensors, tmp_path), 1, dtype=jnp.float32)
     for name, want in values.items():

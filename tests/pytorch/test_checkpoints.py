@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, PREFIX, fuse, make_layer, save_shards
+from tests.checkpoint_files import EXPERTS, HIDDEN, LAYOUTS, PREFIX, configure, fuse, make_layer, save_shards
 from tests.pytorch.checks import assert_close
 from turnout.torch import experts, load_experts
 
@@ -36,6 +36,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize("width", [128, 96])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layer_loads_exactly_and_runs(layout, width, device, tmp_path):
+    configure(tmp_path, layout)
     tensors, values = make_layer(layout, width)
     loaded = load_experts(save_shards(tensors, tmp_path), 1, device=device)
     assert_exact(loaded, values)
@@ -46,7 +47,8 @@ def test_a_layer_loads_exactly_and_runs(layout, width, device, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_runs_of_experts_add_up_to_the_layer(layout, saved):
+def test_runs_of_experts_add_up_to_the_layer(layout, saved, tmp_path):
+    configure(tmp_path, layout)
     path = saved(make_layer(layout)[0])
     weights, ids = torch.rand(9, EXPERTS).topk(2)
     x = torch.randn(9, HIDDEN)
@@ -206,21 +208,11 @@ def test_a_shard_that_ends_before_the_last_expert_is_refused(evidence, tmp_path)
     assert_exact(load_experts(shard, 1, experts=range(2)), {k: v[:2] for k, v in values.items()})
 
 
-@pytest.mark.parametrize(
-    ("method", "codes"), [("gptq", "qweight"), ("awq", "qweight"), ("compressed-tensors", "weight_packed")]
-)
-def test_int4_is_refused_by_its_method(method, codes, saved, tmp_path):
-    names = [f"{PREFIX}0.{part}_proj.{last}" for part in ("gate", "up", "down") for last in (codes, "scales")]
-    saved({name: np.ones((4, 4), np.int32) for name in names})
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": method}}))
-    with pytest.raises(ValueError, match=f"INT4.* is not supported .*quant_method '{method}'"):
-        load_experts(tmp_path, 1)
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_missing_or_misshapen_tensor_is_named(layout, saved):
+def test_each_missing_or_misshapen_tensor_is_named(layout, saved, tmp_path):
+    configure(tmp_path, layout)
     tensors, _ = make_layer(layout, 32)
-    for name in [name for name in tensors if "input" not in name and f"{PREFIX}1." not in name]:
+    for name in [name for name in tensors if not re.search(f"input|shape|{PREFIX}1.", name)]:
         with pytest.raises(ValueError, match=f"{re.escape(name)} is missing"):
             load_experts(saved({key: tensor for key, tensor in tensors.items() if key != name}), 1)
         for wrong in (np.stack([tensors[name]] * 5), tensors[name].astype(np.int16)):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from transformers.integrations import finegrained_fp8, moe
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from tests.checkpoint_files import FP8, MX, fuse, projection, save_shards
+from tests.checkpoint_files import FP8, INT4, MX, fuse, projection, save_shards
 from tests.pytorch.checks import assert_close
 from tests.pytorch.hf_checkpoints import (
     assert_packed_and_alike,
@@ -32,6 +32,7 @@ METHODS = {name: {"quant_method": "compressed-tensors"} for name in (*FP8, *MX, 
     "deepseek_v4": BLOCK_FP8,
     "mxfp8": {"quant_method": "mxfp8"},
     "modelopt": {"quant_algo": "NVFP4"},
+    **{layout: quantization for layout, (_, quantization) in INT4.items()},
 }
 
 
@@ -47,7 +48,7 @@ def test_every_layout_stays_packed_and_survives_a_save(layout, device, tmp_path)
     torch.testing.assert_close(again.dequantize().state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["deepseek", "fp8_rows", "fp8_tensor", "mxfp8", "modelopt"])
+@pytest.mark.parametrize("layout", ["deepseek", "fp8_rows", "fp8_tensor", "mxfp8", "modelopt", "gptq"])
 def test_bfloat16_tokens(layout, device, tmp_path):
     folder, eager = write_quantized(tmp_path, layout, METHODS[layout])
     ours, exact = (model.to(device).model.layers[0].mlp.experts for model in (load(folder), eager))
@@ -86,6 +87,25 @@ def test_llama_4_with_a_matrix_for_each_expert(tmp_path):
     eager.config.save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=METHODS["fp8_rows"])
     assert_packed_and_alike(load(save_shards(tensors, tmp_path)), eager)
+
+
+@pytest.mark.parametrize("layout", ["gptq", "int4_asymmetric"])
+def test_other_weights_may_have_8_bits_reordered_groups_and_biases_of_zero(layout, tmp_path):
+    name, made = "model.layers.0.self_attn.o_proj.", {}
+
+    def change(tensors):
+        shape = load_file(tmp_path / "plain/model.safetensors")[f"{name}weight"].shape
+        own, made["values"] = projection(
+            layout, *shape, np.random.default_rng(1), length=16, bits=8, reorder=True
+        )
+        biased = [key.rpartition(".")[0] for key in tensors if ".experts." in key or key.startswith(name)]
+        biases = {f"{owner}.bias": np.zeros(64, np.float16) for owner in biased}
+        return tensors | biases | {name + last: tensor for last, tensor in own.items()}
+
+    folder, _ = write_quantized(tmp_path, layout, METHODS[layout], "mixtral", change=change)
+    ours, report = load(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert torch.equal(ours.get_parameter(f"{name}weight"), torch.from_numpy(made["values"]))
 
 
 def test_a_pair_with_a_gate_that_is_not_fused(tmp_path):
@@ -127,8 +147,9 @@ def test_scales_that_the_configuration_does_not_announce(tmp_path):
     assert_packed_and_alike(load(folder), eager)
 
 
-def test_generate_with_a_static_cache_compiles_whole(device, tmp_path):
-    folder, eager = write_quantized(tmp_path, "modelopt", METHODS["modelopt"])
+@pytest.mark.parametrize("layout", ["modelopt", "awq"])
+def test_generate_with_a_static_cache_compiles_whole(layout, device, tmp_path):
+    folder, eager = write_quantized(tmp_path, layout, METHODS[layout])
     assert_static_cache_compiles_whole(load(folder).to(device), eager.to(device), device)
 
 
@@ -160,10 +181,6 @@ def test_what_cannot_stay_packed_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match="rotates its weights"):
         load(folder)
-    for method in ("gptq", "awq"):
-        edit_config(folder, quantization_config={"quant_method": method, "bits": 4})
-        with pytest.raises(ValueError, match=f"quant_method '{method}'"):
-            load(folder)
 
 
 def test_a_block_fp8_model_that_transformers_keeps_in_fp8_runs_on_turnout(device, tmp_path, monkeypatch):

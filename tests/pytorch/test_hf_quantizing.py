@@ -52,7 +52,9 @@ def assert_same_state(got, want):
     ("name", "format", "block"),
     [
         *((name, "nvfp4", None) for name in MODELS),
-        *(("qwen3_moe", *format) for format in [*FORMATS, ("fp8_e5m2", (128, 128))]),
+        *(("qwen3_moe", *format) for format in [*FORMATS, ("fp8_e5m2", (128, 128)), ("fp8", (1, None))]),
+        ("gpt_oss", "int4", None),
+        *(("qwen3_moe", "int4", (1, length)) for length in [64, 128]),
     ],
 )
 def test_it_runs_saves_reloads_and_dequantizes(name, format, block, device, tmp_path):
@@ -73,6 +75,24 @@ def test_it_runs_saves_reloads_and_dequantizes(name, format, block, device, tmp_
     assert_same_state(load(tmp_path / "dequantized", "eager"), eager)
     saved, plain = (load_file(tmp_path / part / "model.safetensors") for part in ("dequantized", "plain"))
     assert saved.keys() == plain.keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_int4_with_zero_points_has_scales_of_the_model_s_type(dtype, folder, tmp_path):
+    saved, config = tmp_path / "saved", TurnoutConfig("int4", zero_point=True)
+    load(folder, None, dtype, quantization_config=config).save_pretrained(saved)
+    plain = load(folder, "eager", dtype).model.layers[1].mlp.experts.down_proj
+    want = quantize(plain, "int4", zero_point=True, batch_dim=0).dequantize(torch.float32)
+    again = load(saved, None).to(torch.bfloat16).to(torch.float32)
+    assert again.config.quantization_config.zero_point
+    assert torch.equal(again.dequantize(torch.float32).model.layers[1].mlp.experts.down_proj, want)
+    assert torch.equal(decoded(load_experts(saved, 1)["w_down"]).mT, want)
+    tensors = load_file(saved / "model.safetensors")
+    save_file(
+        {name: t for name, t in tensors.items() if "zero_point" not in name}, saved / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="proj_zero_point is missing"):
+        load(saved)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
@@ -154,6 +174,8 @@ def test_missing_experts_are_refused(lost, folder):
 def test_what_makes_no_sense_is_refused(folder, tmp_path):
     with pytest.raises(ValueError, match="TurnoutConfig: format must be one of"):
         TurnoutConfig("int3")
+    with pytest.raises(ValueError, match="zero_point needs int4"):
+        TurnoutConfig("mxfp4", zero_point=True)
     config = TurnoutConfig("mxfp4")
     with pytest.raises(ValueError, match="need experts_implementation='turnout_packed', got 'eager'"):
         load(folder, "eager", quantization_config=config)

@@ -27,7 +27,7 @@ class Framework(NamedTuple):
 
     def weight(self, stored: StoredWeight) -> Any:
         """[E, in, out], or a (gate, up) pair of them."""
-        format, block, _ = stored.packing
+        format, block = stored.packing.format, stored.packing.block
         host = {name: stored.read(name) for name in stored.shapes}
         parts = []
         for part in range(stored.shapes["data"][1]):

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from turnout._checkpoints.folder import Checkpoint
-from turnout._checkpoints.layouts import E8M0, FLOATS, Matrices, arrays_of, check, shape_of
+from turnout._checkpoints.integers import find_integers
+from turnout._checkpoints.layouts import E8M0, FLOATS, Matrices, arrays_of, check, dtype_in, shape_of
 from turnout._checkpoints.packing import PACKINGS, VERSION, Packing, StoredWeight
 from turnout._checkpoints.safetensors import Entry
 from turnout._quant.formats import FORMATS
@@ -20,7 +21,7 @@ EXPERTS_TENSOR = re.compile(r"((?:.*\.)?experts)\.(?:\d+\.|(?:gate_up|up|down)_p
 GPT_OSS_TENSORS = tuple(f"{p}_proj_{t}" for p in ("gate_up", "down") for t in ("blocks", "scales", "bias"))
 _SEPARATE = re.compile(r"(\d+)\.(\w+)\.(.+)")
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-_SHOWN_METHODS = ("quant_method", "format", "quant_algo")
+_SHOWN_METHODS = ("quant_method", "format", "checkpoint_format", "version", "quant_algo")
 
 
 class StoredLayer(NamedTuple):
@@ -77,7 +78,7 @@ def _as_stored(
 
     def read(array: str) -> Any:
         xp = arrays_of(source.entry(names[array]))
-        kind = xp.float32 if packing.is_float(array) else xp.uint8
+        kind = dtype_in(xp, packing.dtype(array))
         return source.run(names[array], run).view(kind).reshape(shapes[array])
 
     return StoredWeight(packing, shapes, read)
@@ -118,19 +119,19 @@ def _saved_by_turnout(source: Source) -> StoredLayer:
         own = packing.shapes(rows, row_bytes * 8 // FORMATS[packing.format].bits, *runs)
         shapes = {array: (parts, *shape) for array, shape in own.items()}
         for array, shape in shapes.items():
-            check(
-                source.entry(names[array]), ["int32" if packing.is_float(array) else "uint8"], (count, *shape)
-            )
+            stored_type, stored_shape = packing.stored(array, (count, *shape))
+            check(source.entry(names[array]), [stored_type], stored_shape)
         weights.append(_as_stored(source, packing, names, shapes, chosen))
         known += [*names.values(), f"{name}_bias"]
     source.refuse_all_but(known)
     return StoredLayer(weights[0], weights[1], functools.partial(source.biases, up, chosen))
 
 
-def _layer(up: Matrices, down: Matrices, halves: int) -> StoredLayer:
+def _layer(source: Source, up: Matrices, down: Matrices, halves: int) -> StoredLayer:
     """`halves` is 2 where one matrix holds both gates and ups."""
-    hidden, width = down.size()
-    weights = up.weight(halves * width, hidden), down.weight(hidden, width)
+    downs, ups = (find_integers(own, source.checkpoint.quantization) or own for own in (down, up))
+    hidden, width = downs.size()
+    weights = ups.weight(halves * width, hidden), downs.weight(hidden, width)
     return StoredLayer(*weights, lambda: (up.bias(halves * width), down.bias(hidden)))
 
 
@@ -163,7 +164,7 @@ def _fused(source: Source) -> StoredLayer:
 
         return Matrices(names, find, lambda tensor: find(tensor)[0][0])
 
-    return _layer(matrices(up), matrices(down), 2 if up == "gate_up_proj" else 1)
+    return _layer(source, matrices(up), matrices(down), 2 if up == "gate_up_proj" else 1)
 
 
 def _separate(source: Source) -> StoredLayer:
@@ -188,7 +189,7 @@ def _separate(source: Source) -> StoredLayer:
 
         return Matrices(tensors, find, first)
 
-    return _layer(matrices(gate, up) if gate in present else matrices(up), matrices(down), 1)
+    return _layer(source, matrices(gate, up) if gate in present else matrices(up), matrices(down), 1)
 
 
 def is_gpt_oss(source: Source) -> bool:
@@ -215,8 +216,9 @@ _ARRANGEMENTS = (
 def find_layer(source: Source) -> StoredLayer:
     quantization = source.checkpoint.quantization
     try:
-        if quantization.get("transform_config"):
-            raise ValueError(f"{source.checkpoint.path} rotates its weights, as its transform_config says")
+        for key in ("transform_config", "rotation"):
+            if quantization.get(key):
+                raise ValueError(f"{source.checkpoint.path} rotates its weights, as its {key} says")
         return next(find for applies, find in _ARRANGEMENTS if applies(source))(source)
     except ValueError as error:
         stated = ", ".join(f"{key} {quantization[key]!r}" for key in _SHOWN_METHODS if quantization.get(key))

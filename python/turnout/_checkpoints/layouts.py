@@ -5,12 +5,12 @@ is repeated over the smaller blocks that turnout multiplies in.
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnout._checkpoints.packing import Packing, Shape, StoredWeight, pieces
 from turnout._checkpoints.safetensors import Entry
-from turnout._quant.formats import FORMATS
+from turnout._quant.formats import FORMATS, ROW
 
 FLOATS = ("float32", "bfloat16", "float16")
 E8M0 = ("uint8", "float8_e8m0fnu")
@@ -62,6 +62,11 @@ def arrays_of(entry: Entry) -> Any:
     return importlib.import_module("torch" if entry.file.library == "pt" else "numpy")
 
 
+def dtype_in(xp: Any, name: str) -> Any:
+    """NumPy knows bfloat16 only by its name."""
+    return getattr(xp, name, name)
+
+
 class Matrices(NamedTuple):
     """The matrices of one weight: for each expert, one projection or a gate and an up."""
 
@@ -86,9 +91,7 @@ class Matrices(NamedTuple):
         name, codes = self._codes_name(), self.codes()
         if found := [layout for layout in LAYOUTS if (layout.codes, layout.code_type) == (name, codes.dtype)]:
             return found
-        is_integer = codes.dtype == "int32"
-        why = "; INT4, as GPTQ, AWQ and compressed-tensors pack it, is not supported" if is_integer else ""
-        raise ValueError(f"{codes.name} must hold FP8, MXFP8, MXFP4 or NVFP4 codes, got {codes.dtype}{why}")
+        raise ValueError(f"{codes.name} must hold FP8, MXFP8, MXFP4, NVFP4 or INT4 codes, got {codes.dtype}")
 
     def _choose(self, rows: int, cols: int) -> tuple[Layout, str]:
         """The layout that fits best, so that an error is about the tensor that is wrong, and its scale."""
@@ -106,30 +109,33 @@ class Matrices(NamedTuple):
 
         return max(candidates, key=fit), name
 
-    def _checked(self, tensor: str, dtypes: Sequence[str], *shapes: Shape) -> list[list[Entry]]:
+    def checked(self, tensor: str, dtypes: Sequence[str], *shapes: Shape) -> list[list[Entry]]:
         first = check(self.first(tensor), dtypes, *shapes)
         alike = [(), (1,)] if first.shape in ((), (1,)) else [first.shape]
         return [[check(entry, [first.dtype], *alike) for entry in expert] for expert in self.find(tensor)]
+
+    def refuse_all_but(self, known: Collection[str | None]) -> None:
+        """Another tensor, such as a zero point of FP8's, would change the values."""
+        if unknown := sorted(name for name in self.tensors if name not in known):
+            raise ValueError(f"{self.tensors[unknown[0]]} is no part of a layout that turnout reads")
 
     def bias(self, rows: int) -> Any:
         """[experts, out] on the host, or None."""
         if "bias" not in self.tensors:
             return None
-        entries = self._checked("bias", FLOATS, (rows,))
+        entries = self.checked("bias", FLOATS, (rows,))
         return _stacked(entries, (rows,)).reshape(len(entries), -1)
 
     def weight(self, rows: int, cols: int) -> StoredWeight:
         """Checks that each matrix is [rows, cols], in one layout."""
         layout, scale_name = self._choose(rows, cols)
-        known = {layout.codes, scale_name, layout.global_scale, "bias", *UNUSED}
-        if unknown := sorted(set(self.tensors) - known):  # Such as a zero point, which changes the values.
-            raise ValueError(f"{self.tensors[unknown[0]]} is no part of a layout that turnout reads")
+        self.refuse_all_but({layout.codes, scale_name, layout.global_scale, "bias", *UNUSED})
         scale_shapes = _scale_shapes(layout.format, rows, cols)
-        entries = {"scale": self._checked(scale_name, layout.scale_types, *scale_shapes)}
+        entries = {"scale": self.checked(scale_name, layout.scale_types, *scale_shapes)}
         if layout.global_scale and layout.global_role:
-            entries[layout.global_role] = self._checked(layout.global_scale, FLOATS, (1,), ())
+            entries[layout.global_role] = self.checked(layout.global_scale, FLOATS, (1,), ())
         row_bytes = cols * FORMATS[layout.format].bits // 8
-        entries["data"] = self._checked(layout.codes, [layout.code_type], (rows, row_bytes))
+        entries["data"] = self.checked(layout.codes, [layout.code_type], (rows, row_bytes))
         grid, block = scale_shapes[entries["scale"][0][0].shape]
         return _joined(Packing(layout.format, block, layout.global_role), entries, grid, rows, cols)
 
@@ -140,9 +146,9 @@ def _scale_shapes(format: str, rows: int, cols: int) -> dict[Shape, tuple[Shape,
         block: Any = FORMATS[format].blocks[0]
         grid = (rows, pieces(cols, block[1]))
         return {grid: (grid, block)}
-    by_row = [(rows, 1), (rows, pieces(cols, _TILE))]
+    by_row = {(rows, pieces(cols, _TILE)): (1, _TILE), (rows, 1): ROW}
     by_tile = [(1, 1), (pieces(rows, _TILE), pieces(cols, _TILE))]
-    shapes: dict[Shape, tuple[Shape, Any]] = {grid: (grid, (1, _TILE)) for grid in by_row}
+    shapes: dict[Shape, tuple[Shape, Any]] = {grid: (grid, own) for grid, own in by_row.items()}
     shapes |= {grid: (grid, (_TILE, _TILE)) for grid in by_tile}
     return shapes | {(rows,): shapes[rows, 1], (1,): shapes[1, 1], (): shapes[1, 1]}
 
@@ -165,10 +171,10 @@ def _joined(
     xp = arrays_of(entries["data"][0][0])
 
     def read(name: str) -> Any:
-        if not packing.is_float(name):
+        if packing.dtype(name) == "uint8":
             return _stacked(entries[name], entries[name][0][0].shape).view(xp.uint8).reshape(shapes[name])
         values = xp.asarray(_stacked(entries[name], grid if name == "scale" else (1,)), dtype=xp.float32)
-        if name != "scale":
+        if name != "scale" or packing.block == ROW:
             return values.reshape(shapes[name])
         blocks = (pieces(rows, block_rows), pieces(cols, _TILE))
         values = xp.broadcast_to(values, (count, projections, *blocks)).reshape(count, parts, -1, blocks[1])

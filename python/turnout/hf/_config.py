@@ -7,6 +7,7 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from turnout._checkpoints.packing import VERSION
+from turnout._quant.formats import FORMATS
 from turnout._quant.layout import choose_block
 
 METHOD = "turnout"
@@ -20,14 +21,20 @@ class TurnoutConfig(QuantizationConfigMixin):
     `.to()`, and gets trainable experts back from `dequantize()`.
 
     Args:
-        format: as for `quantize`, such as "nvfp4", "mxfp4", "mxfp8" or "fp8". None is for a checkpoint that
-            is quantized already, and keeps its experts as they are stored.
-        block: as for `quantize`, such as (128, 128) for "fp8".
+        format: as for `quantize`, such as "nvfp4", "mxfp4", "int4", "mxfp8" or "fp8". None is for a
+            checkpoint that is quantized already, and keeps its experts as they are stored.
+        block: as for `quantize`, such as (128, 128) for "fp8", or (1, None) for a scale on each row.
+        zero_point: as for `quantize`, with "int4".
     """
 
-    def __init__(self, format: str | None, *, block: Sequence[int | None] | None = None) -> None:
+    def __init__(
+        self, format: str | None, *, block: Sequence[int | None] | None = None, zero_point: bool = False
+    ) -> None:
         if format is not None or block is not None:
             block = choose_block("TurnoutConfig", format, block)  # type: ignore[arg-type]
+        if zero_point and not (format and FORMATS[format].may_have_zero_points):
+            raise ValueError(f"TurnoutConfig: zero_point needs int4, got {format}")
+        self.zero_point = bool(zero_point)
         self.quant_method = METHOD  # type: ignore[assignment]
         self.version, self.format, self.block = VERSION, format, block and list(block)
 

@@ -16,11 +16,9 @@ from turnout.hf._config import METHOD, TurnoutConfig
 from turnout.hf._quantizer import TurnoutQuantizer, packed_modules, set_like, without_experts
 from turnout.hf._weights import IMPLEMENTATION, asks_for_turnout
 
-# The values of `quant_method` that "turnout_packed" reads, and those whose experts it cannot yet. Any other
-# stays with transformers.
-_READ_METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt")
-_REFUSED_METHODS = ("gptq", "awq")
-_EXPERTS_SCALE = re.compile(r"\bexperts\.\d+\.\w+\.weight_scale")
+# The values of `quant_method` that "turnout_packed" reads. Any other stays with transformers.
+_READ_METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "gptq", "awq")
+_EXPERTS_SCALE = re.compile(r"\bexperts\.\d+\.\w+\.(weight_scale|scales)")
 
 
 def _method_of(quantization: Any) -> str | None:
@@ -47,7 +45,7 @@ def _choose_quantizer(
         TurnoutConfig.from_dict(given) if isinstance(given, dict) and _method_of(given) == METHOD else given
     )
     is_ours = isinstance(given, TurnoutConfig)
-    is_read = stored in (*_READ_METHODS, *_REFUSED_METHODS) and asked == IMPLEMENTATION and given is None
+    is_read = stored in _READ_METHODS and asked == IMPLEMENTATION and given is None
     if not (is_ours or is_read or stored == METHOD):
         return original(config, given, *args, **kwargs)
 
@@ -67,7 +65,7 @@ def _choose_quantizer(
     if stored not in (None, METHOD, *_READ_METHODS):
         raise ValueError(
             f"turnout.hf: the checkpoint has quant_method {stored!r}, whose experts turnout cannot read. It "
-            f"reads FP8, MXFP8, MXFP4 and NVFP4 from {', '.join(map(repr, _READ_METHODS))} and 'mxfp4'"
+            f"reads FP8, MXFP8, MXFP4, NVFP4 and INT4 from {', '.join(map(repr, _READ_METHODS))} and 'mxfp4'"
         )
     is_foreign = stored != METHOD and not (is_ours and given.format)
     if is_foreign:

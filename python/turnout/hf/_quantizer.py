@@ -16,7 +16,7 @@ from turnout._quant.layout import choose_block
 from turnout.hf import _private
 from turnout.hf._config import METHOD
 from turnout.hf._stored import StoredModel
-from turnout.hf._weights import mark_packed, placeholder, stored_type, traits_of, unpack
+from turnout.hf._weights import as_stored, mark_packed, placeholder, traits_of, unpack
 from turnout.torch import quantize
 
 _EXPERTS_WEIGHT = re.compile(r"\bexperts\W+(gate_up|up|down)_proj")
@@ -91,12 +91,16 @@ class _Quantize:
                 f"{name} must have shape {list(wanted)}, and the checkpoint gives {list(w.shape)}"
             )
         out_in = w.mT.contiguous() if traits and traits.is_transposed else w
-        row = quantize(out_in, packing.format, block=packing.block, batch_dim=0).row
+        row = quantize(
+            out_in, packing.format, block=packing.block, batch_dim=0, zero_point=packing.has_zero_points
+        ).row
+        if row and packing.scale_type and row.scale.dtype != getattr(torch, packing.scale_type):
+            raise TypeError(f"{name} must load as {plain.dtype}, got {w.dtype}")
         arrays = {}
         for array, (count, _, *shape) in _shapes(module, name, packing, w.shape).items():
             unpadded = getattr(row, array).view(count, 1) if len(shape) == 1 else getattr(row, array)
-            unpadded = unpadded[(slice(None), *map(slice, shape))].contiguous()
-            arrays[packing.names(name)[array]] = unpadded.view(stored_type(packing, array)).unsqueeze(1)
+            unpadded = unpadded[(slice(None), *map(slice, shape))]
+            arrays[packing.names(name)[array]] = as_stored(packing, array, unpadded).unsqueeze(1)
         codes = placeholder(packing, "data", _shapes(module, name, packing, plain.shape)["data"])
         set_like(module, name, codes, plain)
         return arrays
@@ -118,9 +122,12 @@ class TurnoutQuantizer(FrozenExpertsQuantizer):
             return
         format = self.quantization_config.format
         block = choose_block("TurnoutConfig", format, self.quantization_config.block)
-        packing = Packing(format, block, "amax" if FORMATS[format].has_amax else None)
+        role = "amax" if FORMATS[format].has_amax else None
         for module in model.modules():
             if traits := traits_of(module):
+                half = "float16" if module.down_proj.dtype == torch.float16 else "bfloat16"
+                scale_type = half if FORMATS[format].scale_bytes == 2 else None
+                packing = Packing(format, block, role, scale_type, self.quantization_config.zero_point)
                 mark_packed(module, model.config.get_text_config(), dict.fromkeys(traits.names, packing))
                 for name in traits.names:  # The weight itself stays until it has loaded.
                     for array, shape in _shapes(module, name, packing, getattr(module, name).shape).items():

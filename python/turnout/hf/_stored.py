@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoints.folder import Checkpoint
+from turnout._checkpoints.integers import find_integers
 from turnout._checkpoints.layers import EXPERTS_TENSOR, Source, find_layer, is_separate
 from turnout._checkpoints.layouts import CODES, FLOATS, Matrices
 from turnout._checkpoints.packing import Shape, StoredWeight
 from turnout.hf import _private
-from turnout.hf._weights import mark_packed, placeholder, stored_type, traits_of, wrap_parts
+from turnout.hf._weights import as_stored, mark_packed, placeholder, traits_of, wrap_parts
 
 _UNQUANTIZED = (*FLOATS, "float64")
 # What a model may do to its experts' tensors on loading, since the reader does the same.
@@ -44,8 +45,7 @@ class Deferred:
 
 
 def _stored_array(weight: StoredWeight, array: str) -> Tensor:
-    values: Tensor = weight.read(array).contiguous()
-    return values.view(stored_type(weight.packing, array))
+    return as_stored(weight.packing, array, weight.read(array))
 
 
 def _dequantized(weight: StoredWeight, dtype: torch.dtype) -> Tensor:
@@ -108,7 +108,8 @@ class StoredModel:
         if not target or not (traits := traits_of(module := self._model.get_submodule(name))):
             return  # Linear layers, or experts that the model does not have, such as DeepSeek's extra layer.
         differs = is_separate(source) and (traits.has_bias or not traits.is_concatenated)
-        if differs or operations - _STACKING or any(name.endswith(".bias") for name in source.names):
+        biases = [name for name in source.names if name.endswith(".bias")]  # GPTQ's writers add zeros.
+        if differs or operations - _STACKING or any(source.entry(name).read().any() for name in biases):
             raise ValueError(f"turnout.hf: {source.prefix}* are arranged in a way that cannot stay packed")
 
         sizes = {weight: tuple(getattr(module, weight).shape) for weight in traits.names}
@@ -125,9 +126,10 @@ class StoredModel:
                     f"checkpoint's is {list(stored.size)}"
                 )
             for array, parameter in stored.packing.names(weight).items():
-                shape, read = stored.shapes[array], functools.partial(_stored_array, stored, array)
-                module.register_parameter(parameter, placeholder(stored.packing, array, shape))
-                self.packed[f"{name}.{parameter}"] = Deferred(shape, read)
+                empty = placeholder(stored.packing, array, stored.shapes[array])
+                module.register_parameter(parameter, empty)
+                read = functools.partial(_stored_array, stored, array)
+                self.packed[f"{name}.{parameter}"] = Deferred(empty.shape, read)
         packings = dict(zip(traits.names, (layer.up.packing, layer.down.packing), strict=True))
         mark_packed(module, self._model.config.get_text_config(), packings)
         self.replaced.update(source.prefix + name for name in names)
@@ -150,8 +152,19 @@ class StoredModel:
                 return checkpoint[f"{owner}.{tensor}"]
 
             matrix = Matrices(own, lambda tensor: [[first(tensor)]], first)
-            weight = matrix.weight(*matrix.size())
-            read = functools.partial(_dequantized, weight, self._dtype)
-            self.dequantized[f"{owner}.weight"] = Deferred(weight.size[1:], read)
+            self.dequantized[f"{owner}.weight"] = self._deferred_values(matrix)
             self.replaced.update(own.values())
+            if (
+                (bias := tensors.get("bias"))
+                and not self._target(bias)[0]
+                and not checkpoint[bias].read().any()
+            ):
+                self.replaced.add(bias)
             return
+
+    def _deferred_values(self, matrix: Matrices) -> Deferred:
+        if integers := find_integers(matrix, self._checkpoint.quantization):
+            read = integers.values()
+            return Deferred(integers.size(), lambda: read().to(self._dtype))
+        weight = matrix.weight(*matrix.size())
+        return Deferred(weight.size[1:], functools.partial(_dequantized, weight, self._dtype))

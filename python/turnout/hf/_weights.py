@@ -54,9 +54,13 @@ def wrap_parts(packing: Packing, arrays: Mapping[str, Tensor]) -> Quantized:
     return Quantized(layout, torch.bfloat16, buffers, transposed=True)
 
 
+def _viewed(array: Tensor, dtype: str) -> Tensor:
+    return array if dtype == "uint8" else array.view(getattr(torch, dtype))
+
+
 def _packed_weight(module: Any, name: str, packing: Packing) -> Weight:
     arrays = {array: getattr(module, parameter) for array, parameter in packing.names(name).items()}
-    arrays = {array: t.view(torch.float32) if packing.is_float(array) else t for array, t in arrays.items()}
+    arrays = {array: _viewed(t, packing.dtype(array)) for array, t in arrays.items()}
     first = wrap_parts(packing, {array: t[:, 0] for array, t in arrays.items()})
     if arrays["data"].shape[1] == 1:
         return first
@@ -100,12 +104,15 @@ def weight_of(module: Any, name: str, traits: Traits) -> Weight:
     return w if traits.is_transposed else w.mT
 
 
-def stored_type(packing: Packing, array: str) -> torch.dtype:
-    return torch.int32 if packing.is_float(array) else torch.uint8
+def as_stored(packing: Packing, array: str, values: Tensor) -> Tensor:
+    """The same bits as the integers of the array's parameter."""
+    dtype, shape = packing.stored(array, tuple(values.shape))
+    return values.contiguous().view(-1).view(getattr(torch, dtype)).view(shape)
 
 
 def placeholder(packing: Packing, array: str, shape: Shape) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=stored_type(packing, array), device="meta"), False)
+    dtype, stored_shape = packing.stored(array, shape)
+    return nn.Parameter(torch.empty(stored_shape, dtype=getattr(torch, dtype), device="meta"), False)
 
 
 def _require_turnout(module: Any, inputs: Any) -> None:

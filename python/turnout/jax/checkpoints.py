@@ -37,8 +37,8 @@ def load_experts(
 ) -> dict[str, Any]:
     """One layer's quantized experts as keywords: `experts(x, ids, weights, **load_experts(path, 0))`.
 
-    It reads FP8, MXFP8, MXFP4 and NVFP4 in the layouts that docs/checkpoints.md lists, and quantizes nothing
-    again. An error names the tensor that is missing, cut off or misshapen.
+    It reads FP8, MXFP8, MXFP4, NVFP4 and INT4 in the layouts that docs/checkpoints.md lists, and quantizes
+    nothing again. An error names the tensor that is missing, cut off or misshapen.
 
     Args:
         path: a safetensors file, an index of shards, or a model's folder.
