@@ -3,8 +3,8 @@
 
 #include "core/parallel.h"
 #include "core/settings.h"
-#include "cuda/device.h"
-#include "gemm/select.h"
+#include "cuda/runtime.h"
+#include "gemm/choices.h"
 
 using namespace turnout;
 
@@ -18,13 +18,22 @@ const char* turnout_info() {
     for (const gemm::Backend& backend : gemm::backends())
       text.append(text.ends_with(':') ? " " : ", ").append(backend.name);
     if constexpr (kWithCuda) {
-      text += '\n';
+      text += "\ngpu code: " TURNOUT_GPU_CODE "\n";
       text += cuda::describe_devices([](int capability) {
         for (const gemm::Backend& backend : gemm::backends()) {
-          if (backend.runs_on({capability, settings().force_portable})) return backend.name;
+          if (backend.attempt == nullptr && backend.runs_on({capability, settings().force_portable}))
+            return backend.name;
         }
         return "no";
       });
+      for (const cuda::DeviceInfo& device : cuda::visible_devices()) {
+        if (device.compute_capability < cuda::kOldestCapability) continue;
+        const gemm::Card card = gemm::card_of(device.index, device.compute_capability);
+        for (const gemm::Choice& choice : gemm::choices(card)) {
+          text.append("gpu ").append(std::to_string(device.index)).append(", ").append(choice.products);
+          text.append(": ").append(choice.backend).append(" (").append(choice.testing).append(")\n");
+        }
+      }
     } else {
       text += " (built without a CUDA toolkit)\n";
     }

@@ -3,10 +3,12 @@
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <set>
 #include <stdexcept>
 #include <string>
 
 #include "python/arguments.h"
+#include "turnout/cards.h"
 #include "xla/handlers.h"
 
 namespace turnout::bindings {
@@ -49,6 +51,25 @@ Workspace allocate_workspace(const Arguments& arguments, size_t bytes) {
   return Workspace(tensor);
 }
 
+// Each is given once, though several GPUs may have it.
+void warn_of(const turnout_verdict& verdict) {
+  static std::set<std::string, std::less<>> given;
+  if (verdict.warning == nullptr || given.contains(verdict.warning)) return;
+  given.emplace(verdict.warning);
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, verdict.warning, 1) != 0) nb::raise_python_error();
+}
+
+nb::tuple verify_gpu(int32_t device, uintptr_t stream) {
+  turnout_verdict verdict{sizeof(turnout_verdict)};
+  raise_unless_ok([&] {
+    const nb::gil_scoped_release released;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give streams as integers
+    return turnout_verify_gpu(device, reinterpret_cast<void*>(stream), &verdict);
+  }());
+  warn_of(verdict);
+  return nb::make_tuple(verdict.offered, verdict.passed, verdict.warning != nullptr ? verdict.warning : "");
+}
+
 void call(const Operation& operation, const nb::args& more, const nb::kwargs& keywords) {
   const Arguments arguments(operation, more, keywords);
   turnout_context context{sizeof(turnout_context), nullptr, nullptr, query_workspace(operation, arguments),
@@ -64,10 +85,14 @@ void call(const Operation& operation, const nb::args& more, const nb::kwargs& ke
       arguments.framework()->current_work_stream(kDLCUDA, device.device_id, &context.stream) != 0) {
     nb::raise_python_error();
   }
+  turnout_verdict verdict{sizeof(turnout_verdict)};
   raise_unless_ok([&] {
     const nb::gil_scoped_release released;
+    // Whatever keeps this from a verdict stops the operation too, which then says so under its own name.
+    if (device.device_type == kDLCUDA) turnout_verify_gpu(device.device_id, context.stream, &verdict);
     return operation.function(arguments.c_struct(), &context);
   }());
+  warn_of(verdict);
 }
 
 }  // namespace
@@ -96,6 +121,7 @@ NB_MODULE(_C, module) {
              [](bool gpu) { return nb::capsule(gpu ? xla_cuda_handler() : xla_cpu_handler()); });
   module.def("version", &turnout_version);
   module.def("info", &turnout_info);
+  module.def("verify_gpu", &verify_gpu);
   module.def("set_sm_limit", [](int32_t limit) { raise_unless_ok(turnout_set_sm_limit(limit)); });
   module.def("set_num_threads", [](int32_t threads) { raise_unless_ok(turnout_set_num_threads(threads)); });
   module.def("force_portable", [](bool on) { raise_unless_ok(turnout_force_portable(on ? 1 : 0)); });

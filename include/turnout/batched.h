@@ -37,8 +37,8 @@ typedef struct turnout_strided_batched_gemm_args {
 
   /* Nonzero hands two MXFP8 operands to Blackwell's tensor cores instead of dequantizing them to bfloat16,
    * and is TURNOUT_UNSUPPORTED on any other device. They must be swizzled, in blocks along k and not both
-   * E5M2, with sizes, strides and addresses that are multiples of 16 bytes; others are still dequantized.
-   * This path has been compiled, but never run. */
+   * E5M2, with sizes, strides and addresses that are multiples of 16 bytes; others are still dequantized. So
+   * are all, until this path has passed turnout_verify_gpu: it has never run on such a card. */
   int32_t native_mxfp8;
 
   const DLTensor* a; /* bfloat16, float16, float32 or MXFP8 codes */

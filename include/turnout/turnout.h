@@ -3,6 +3,7 @@
 #define TURNOUT_TURNOUT_H_
 
 #include "turnout/batched.h"
+#include "turnout/cards.h"
 #include "turnout/core.h"
 #include "turnout/dispatch.h"
 #include "turnout/experts.h"

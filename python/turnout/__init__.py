@@ -24,9 +24,10 @@ def set_num_threads(threads: int | None) -> None:
     _C.set_num_threads(threads or 0)
 
 
-def use_native_mxfp8(on: bool = True) -> None:
-    """Give batched MXFP8 products on a GPU to Blackwell's tensor cores, as `TURNOUT_NATIVE_MXFP8=1` does.
+def use_native_mxfp8(on: bool | None = True) -> None:
+    """Say whether batched MXFP8 products go to Blackwell's tensor cores, as `TURNOUT_NATIVE_MXFP8` does.
 
-    This path has been compiled but never run, and other GPUs refuse it. docs/batched.md has its rules.
+    By default, and with None, those of more than 128 rows do. With True all do, and other GPUs refuse them.
+    Either way the path must first pass its trial on the card. docs/batched.md has its rules.
     """
-    _switches.native_mxfp8 = bool(on)
+    _switches.native_mxfp8 = None if on is None else bool(on)

@@ -19,12 +19,20 @@ int64_t positive_number(const char* variable, int64_t otherwise) {
   return number > 0 ? number : otherwise;
 }
 
+CublasLtUse cublaslt_use() {
+  const char* value = std::getenv("TURNOUT_CUBLASLT");
+  const std::string_view given = value != nullptr ? value : "";
+  if (given == "always") return CublasLtUse::kAlways;
+  return given == "0" ? CublasLtUse::kNever : CublasLtUse::kWherePays;
+}
+
 }  // namespace
 
 Settings& settings() {
   static Settings instance{.force_portable = is_switched_on("TURNOUT_PORTABLE"),
                            .check_values = is_switched_on("TURNOUT_CHECK"),
-                           .dequantized_bytes = positive_number("TURNOUT_WIDENED_BYTES", int64_t{512} << 20)};
+                           .dequantized_bytes = positive_number("TURNOUT_WIDENED_BYTES", int64_t{512} << 20),
+                           .cublaslt = cublaslt_use()};
   return instance;
 }
 

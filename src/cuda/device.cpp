@@ -10,9 +10,30 @@
 #include "core/queue.h"
 #include "core/settings.h"
 #include "cuda/check.h"
+#include "cuda/runtime.h"
 
 namespace turnout::cuda {
 namespace {
+
+std::string release_of(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+// CUDA's own words, except where the user has something to install.
+std::string explain(cudaError_t result) {
+  if (result == cudaErrorNoKernelImageForDevice)
+    return "this build has no code for the GPU: build turnout with the GPU in TURNOUT_CUDA_ARCHITECTURES";
+  if (result != cudaErrorInsufficientDriver && result != cudaErrorUnsupportedPtxVersion &&
+      result != cudaErrorCallRequiresNewerDriver)
+    return cudaGetErrorString(result);
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no driver";
+  return "the driver is too old for this build: it supports CUDA " + release_of(driver) +
+         ", and turnout was built with CUDA " + release_of(CUDART_VERSION) +
+         ". Update the driver (CUDA 13 needs release 580), or build turnout with an older CUDA toolkit, "
+         "12.8 at least";
+}
 
 DeviceInfo query_device(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -42,7 +63,7 @@ const std::vector<DeviceInfo>& all_devices() {
 void check(cudaError_t result, const char* doing) {
   if (result == cudaSuccess) return;
   cudaGetLastError();  // or the next, unrelated call would report it again
-  fail(TURNOUT_DEVICE_ERROR, "CUDA failed while ", doing, ": ", cudaGetErrorString(result));
+  fail(TURNOUT_DEVICE_ERROR, "CUDA failed while ", doing, ": ", explain(result));
 }
 
 void* driver_function(const char* name) {
@@ -65,15 +86,23 @@ int usable_sms() {
   return limit > 0 ? std::min(limit, present) : present;
 }
 
+std::span<const DeviceInfo> visible_devices() {
+  static const bool has_any = [] {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) == cudaSuccess) return count > 0;
+    cudaGetLastError();
+    return false;
+  }();
+  return has_any ? std::span(all_devices()) : std::span<const DeviceInfo>();
+}
+
 std::string describe_devices(const char* (*backend_name)(int compute_capability)) {
   std::ostringstream text;
-  text << "cuda runtime: " << CUDART_VERSION / 1000 << "." << CUDART_VERSION % 1000 / 10 << "\n";
+  text << "cuda runtime: " << release_of(CUDART_VERSION) << "\n";
   int count = 0;
   if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
     cudaGetLastError();
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    text << "gpus: none (" << (driver == 0 ? "no driver" : cudaGetErrorString(result)) << ")\n";
+    text << "gpus: none (" << explain(result) << ")\n";
     return text.str();
   }
   for (const DeviceInfo& device : all_devices()) {
@@ -112,9 +141,11 @@ std::optional<int> switch_device(int index) {
       reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
   if (set_context == nullptr)
     set_context = reinterpret_cast<decltype(set_context)>(driver_function("cuCtxSetCurrent"));
-  if (get_context(&callers_context) != CUDA_SUCCESS) callers_context = nullptr;
+  CUcontext context = nullptr;
+  if (get_context(&context) != CUDA_SUCCESS) context = nullptr;
+  if (previous != index) callers_context = context;
   // A new thread has no context yet, and the driver's own functions need one.
-  if (previous != index || callers_context == nullptr) check(cudaSetDevice(index), "selecting the device");
+  if (previous != index || context == nullptr) check(cudaSetDevice(index), "selecting the device");
   return previous == index ? std::nullopt : std::optional(previous);
 }
 

@@ -32,6 +32,7 @@ class Quantizer {
   Quantizer& weights();
 
   void multiply() const;
+  void multiply(const auto& run_product) const { run_product(stage_, product_); }
 
  private:
   Quantizer& rows(Operand& operand, bool is_gradient);

@@ -5,6 +5,8 @@
 #include "core/settings.h"
 #include "cuda/device.h"
 #include "gemm/cpu/backend.h"
+#include "gemm/cublaslt/backend.h"
+#include "gemm/cublaslt/verdict.h"
 #include "gemm/fallback/fallback.h"
 #include "gemm/sm80/backend.h"
 #include "gemm/sm90/backend.h"
@@ -17,6 +19,14 @@ namespace {
 constexpr std::array kBackends{
 #if TURNOUT_WITH_CUDA
     Backend{"hopper", 90, 90, sm90::takes, sm90::run},
+    Backend{.name = "cublaslt",
+            .oldest = cublaslt::kOldestCapability,
+            .newest = cublaslt::kNewestCapability,
+            .takes = cublaslt::takes,
+            .attempt =
+                [](const Stage& stage, const Problem& product) {
+                  return cublaslt::attempt(stage, product, cuda::blas_multiply_groups);
+                }},
     Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, sm80::run},
 #else
     // A call on a GPU is rehearsed before it is refused.
@@ -56,12 +66,31 @@ bool pays_whole(const Problem& product) {
   return !product.by_recipe && (product.batch_invariant || has_at_most(kMostPackedRows, product));
 }
 
+// Decoding only streams its weights, which our kernels do in fewer launches.
+bool pays_in_cublaslt(const Problem& product, const Card& card) {
+  return (card.paths & cublaslt::path_of(product)) != 0 && !product.batch_invariant &&
+         (!has_at_most(kMostStreamingRows, product) || settings().cublaslt == CublasLtUse::kAlways);
+}
+
 Card least_card(const Queue& queue) { return {queue.on_gpu ? cuda::kOldestCapability : 0}; }
 
 Card current_card(const Queue& queue) {
   Card card;
-  queue.run([] {}, [&] { card = {cuda::current_device().compute_capability, settings().force_portable}; });
+  queue.run([] {},
+            [&] {
+              const cuda::DeviceInfo& device = cuda::current_device();
+              card = card_of(device.index, device.compute_capability);
+            });
   return card;
+}
+
+// A rehearsal does not know the card, so it makes the attempt if any card of this machine might.
+bool attempt(const Stage& stage, const Problem& product) {
+  if (!stage.queue().on_gpu || cublaslt::possible_paths() == 0) return false;
+  const Card hoped_for{.compute_capability = cublaslt::kOldestCapability,
+                       .paths = cublaslt::possible_paths()};
+  const Backend* backend = select(product, stage.runs() ? current_card(stage.queue()) : hoped_for);
+  return backend != nullptr && backend->attempt != nullptr && backend->attempt(stage, product);
 }
 
 bool is_empty(const Problem& product) {
@@ -81,16 +110,22 @@ bool Backend::runs_on(const Card& card) const {
 
 std::span<const Backend> backends() { return std::span(kBackends).subspan(kWithCuda ? 0 : 1); }
 
+Card card_of(int device, int compute_capability) {
+  return {cublaslt::assumed_capability(compute_capability), settings().force_portable,
+          cublaslt::passed_paths(device)};
+}
+
 const Backend* select(const Problem& product, const Card& card) {
-  if (!pays_whole(product)) return nullptr;
   for (const Backend& backend : kBackends) {
-    if (backend.runs_on(card) && backend.takes(product)) return &backend;
+    if (!backend.runs_on(card)) continue;
+    const bool pays = backend.attempt != nullptr ? pays_in_cublaslt(product, card) : pays_whole(product);
+    if (pays && backend.takes(product)) return &backend;
   }
   return nullptr;
 }
 
 void run(Stage stage, const Problem& product) {
-  if (is_empty(product)) return;
+  if (is_empty(product) || attempt(stage, product)) return;
   const Queue& queue = stage.queue();
   int64_t bytes = 0;
   for (const Backend& backend : kBackends) {
@@ -98,7 +133,9 @@ void run(Stage stage, const Problem& product) {
       bytes = max_of(bytes, backend.workspace(product));
   }
   void* workspace = Stage(stage).take<char>(bytes);
-  const Backend* backend = select(product, stage.runs() ? current_card(queue) : least_card(queue));
+  Card card = stage.runs() ? current_card(queue) : least_card(queue);
+  card.paths = 0;
+  const Backend* backend = select(product, card);
   if (backend == nullptr) return fallback::run(stage, product);
   if (stage.runs()) backend->run(queue.stream, product, workspace);
 }

@@ -12,6 +12,7 @@ namespace turnout::gemm {
 struct Card {
   int compute_capability = 0;  // 90 for 9.0, and 0 for the CPU
   bool portable = false;       // it is to run what the oldest card does
+  uint32_t paths = 0;          // the turnout_path flags that have passed their trial on it
 };
 
 struct Backend {
@@ -22,12 +23,17 @@ struct Backend {
   void (*run)(void* stream, const Problem& product, void* workspace);
   // In bytes, if it needs any. That follows from shapes, types and options, and is asked of every product.
   int64_t (*workspace)(const Problem& product) = nullptr;
+  // In place of `run`, for a backend that may find only then that it cannot, and whose scratch is optional.
+  bool (*attempt)(const Stage& stage, const Problem& product) = nullptr;
 
   bool runs_on(const Card& card) const;
 };
 
 // Those of this build, the preferred ones first.
 std::span<const Backend> backends();
+
+// A GPU of this machine, as the settings and its trial leave it.
+Card card_of(int device, int compute_capability);
 
 // None if no backend takes the product whole.
 const Backend* select(const Problem& product, const Card& card);

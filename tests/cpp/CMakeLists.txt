@@ -1,8 +1,14 @@
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(turnout_tests ${test_sources})
 target_link_libraries(turnout_tests PRIVATE turnout_objects GTest::gtest_main)
+target_include_directories(turnout_tests PRIVATE ..)
 carry_openblas(turnout_tests)
 add_test(NAME turnout_tests COMMAND turnout_tests)
+python_package_dir(nvidia_package nvidia)
+if(EXISTS "${nvidia_package}/cu13/lib/libcublasLt.so.13")
+  set_tests_properties(turnout_tests PROPERTIES
+    ENVIRONMENT "TURNOUT_CUBLASLT_LIBRARY=${nvidia_package}/cu13/lib/libcublasLt.so.13")
+endif()
 
 # A separate project finds the installed library. The Python tests do the same with a wheel's.
 if(NOT TURNOUT_PYTHON)

@@ -1,9 +1,13 @@
 // Which backend each card gets for each kind of product. No GPU is needed: nothing is read or launched.
 #include <gtest/gtest.h>
 
+#include <map>
 #include <string>
 
+#include "gemm/choices.h"
+#include "gemm/cublaslt/verdict.h"
 #include "gemm/select.h"
+#include "turnout/cards.h"
 
 namespace turnout::gemm {
 namespace {
@@ -121,6 +125,37 @@ TEST_P(SelectOnGpu, Fp8CodesAreActivatedInAPassOfTheirOwn) {
   EXPECT_EQ(choice(product, card), best);
   product.epilogue.finish = Finish::kActivate;
   EXPECT_EQ(choice(product, card), "fallback");
+}
+
+TEST_P(SelectOnGpu, CublasLtTakesLargeBatchesOnABlackwellThatPassedItsTrial) {
+  const Card passed{.compute_capability = GetParam(), .paths = cublaslt::offered_paths(GetParam())};
+  const std::string fastest = GetParam() == 100 ? "cublaslt" : best;
+  Problem product = fprop(65);
+  EXPECT_EQ(choice(product, passed), fastest);
+  EXPECT_EQ(choice(product, {GetParam(), false, ~0U}), fastest);
+  EXPECT_EQ(choice(product, {GetParam(), false, TURNOUT_PATH_GROUPED_MXFP8}), best);
+  EXPECT_EQ(choice(product, {GetParam(), true, passed.paths}), "portable");
+  EXPECT_EQ(choice(fprop(64), passed), best);
+  EXPECT_EQ(choice(fprop(65, DType::kFloat32), passed), "portable");
+  EXPECT_EQ(choice(packed(256), passed), best);
+  product.batch_invariant = true;
+  EXPECT_EQ(choice(product, passed), best);
+}
+
+TEST_P(SelectOnGpu, InfoNamesEachChoiceAndWhetherItWasTested) {
+  std::map<std::string, Choice> said;
+  for (const Choice& entry : choices({GetParam(), false, cublaslt::offered_paths(GetParam())}))
+    said[entry.products] = entry;
+  const bool is_b200 = GetParam() == 100;
+  EXPECT_EQ(said.at("large batches in bfloat16 and float16").backend, is_b200 ? "cublaslt" : best);
+  EXPECT_EQ(said.at("the MXFP8 recipe").backend, is_b200 ? "cublaslt" : "dequantized for " + best);
+  EXPECT_EQ(said.at("the MXFP8 recipe").testing.starts_with("never tested on any card"), is_b200);
+  EXPECT_EQ(said.at("float32").backend, "portable");
+  for (const char* products :
+       {"decoding", "batch_invariant", "decoding with quantized weights", "the FP8 recipes"}) {
+    EXPECT_EQ(said.at(products).backend, best) << products;
+    EXPECT_EQ(said.at(products).testing.ends_with("never on this kind of card"), !is_hopper);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Cards, SelectOnGpu, testing::Values(80, 86, 89, 90, 100, 120),

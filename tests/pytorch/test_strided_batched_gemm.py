@@ -5,7 +5,9 @@ import torch
 
 import turnout
 from tests.pytorch.checks import FLOAT_TYPES, assert_close
+from turnout._cards import BATCHED_MXFP8
 from turnout.torch import quantize, strided_batched_gemm
+from turnout.torch._cards import verdict_on
 
 TRANSPOSES = list(itertools.product([False, True], repeat=2))
 
@@ -163,14 +165,14 @@ def test_native_mxfp8_runs_on_blackwell_and_is_refused_elsewhere(gpu, transposes
     d = torch.zeros_like(want, dtype=torch.bfloat16)
     turnout.use_native_mxfp8()
     try:
-        if torch.cuda.get_device_capability()[0] == 10:
+        if verdict_on(d.device).offered & BATCHED_MXFP8:
             assert_close(strided_batched_gemm(a, b, d, **options), want)
         else:
             with pytest.raises(RuntimeError, match="native_mxfp8 needs a Blackwell GPU"):
                 strided_batched_gemm(a, b, d, **options)
             assert not d.any()
     finally:
-        turnout.use_native_mxfp8(False)
+        turnout.use_native_mxfp8(None)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ Lengths may be a tracer's symbols, so they only go through arithmetic and compar
 """
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from turnout._cards import BATCHED_MXFP8
 from turnout._quant.layout import Layout, choose_block
 from turnout._rules.options import check_float_name, environment_flag
 
@@ -17,10 +19,19 @@ FORMATS = ("mxfp8", "mxfp8_e5m2")
 
 @dataclass
 class _Switches:
-    native_mxfp8: bool
+    native_mxfp8: bool | None  # None: for many rows, on a card that has passed its trial.
 
 
-switches = _Switches(environment_flag("TURNOUT_NATIVE_MXFP8"))
+_VARIABLE = "TURNOUT_NATIVE_MXFP8"
+switches = _Switches(environment_flag(_VARIABLE) if os.environ.get(_VARIABLE) else None)
+_MOST_DECODING_ROWS = 128  # Up to here the library leaves a weight packed.
+
+
+def is_native_mxfp8(rows: int, passed_paths: Callable[[], int]) -> bool:
+    """For a product of two MXFP8 operands on a GPU."""
+    if switches.native_mxfp8 is not None:
+        return switches.native_mxfp8
+    return passed_paths() & BATCHED_MXFP8 != 0 and rows > _MOST_DECODING_ROWS
 
 
 class Placement(NamedTuple):

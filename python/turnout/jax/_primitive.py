@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from turnout import _C
 from turnout.jax import _private
+from turnout.jax._cards import passed_paths
 from turnout.jax._plain import PLAIN_OPERATIONS
 
 Arrays = dict[str, Array]
@@ -201,7 +202,9 @@ def _lower_to_library(context: Any, *operands: Any, call: Call, gpu: bool) -> An
         "results": fields([name for name, _ in call.results]),
         "options": {name: _attribute(option) for name, option in call.options},
     }
-    if not gpu:
+    if gpu:
+        passed_paths()
+    else:
         attributes["cpu_shares"] = np.int64(context.avals_in[0].sharding.mesh.size or 1)
     workspace = _private.ShapedArray((call.workspace_bytes(context.avals_in, gpu),), np.dtype(np.uint8))
     context = context.replace(avals_out=[*context.avals_out, workspace])

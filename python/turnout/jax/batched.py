@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from turnout._rules import batched as rules
 from turnout._rules.batched import Coding, Placement, Recipe
+from turnout.jax._cards import passed_paths
 from turnout.jax._library import Arrays, as_array, as_arrays, differentiable, like, run, spec
 from turnout.jax._operands import precision_options
 from turnout.jax._partitioning import Block
@@ -44,8 +45,11 @@ _Factor = tuple[Array | Quantized, _View]
 
 
 def _is_native(left: _Factor, right: _Factor) -> bool:
-    are_quantized = isinstance(left[0], Quantized) and isinstance(right[0], Quantized)
-    return rules.switches.native_mxfp8 and are_quantized and jax.default_backend() == "gpu"
+    x, view = left
+    if not (isinstance(x, Quantized) and isinstance(right[0], Quantized) and jax.default_backend() == "gpu"):
+        return False
+    stored = view.placement(x.shape)
+    return rules.is_native_mxfp8(stored.cols if view.transposed else stored.rows, passed_paths)
 
 
 def _as_stored(name: str, factor: _Factor, axis: int, native: bool) -> tuple[Arrays, Placement, Coding]:

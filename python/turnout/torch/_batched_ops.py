@@ -13,11 +13,13 @@ from turnout._rules.batched import (
     Coding,
     Placement,
     folded_shape,
+    is_native_mxfp8,
     product_fields,
     side_along,
     switches,
 )
 from turnout.torch import _private
+from turnout.torch._cards import verdict_on
 from turnout.torch._operands import operand_of, quantized_fields
 from turnout.torch._operator import Library, choose_route, run
 from turnout.torch._record_operator import Options, RecordOperator, Tensors, given
@@ -71,8 +73,8 @@ def _to_mxfp8(values: Tensor, along_last: bool, along_rows: bool) -> Quantized:
     return quantize(values.mT, "mxfp8", rowwise=along_rows, columnwise=along_last, batch_dim=0).mT
 
 
-def uses_native_mxfp8(data: Tensor, both_quantized: bool) -> bool:
-    return switches.native_mxfp8 and data.is_cuda and both_quantized
+def uses_native_mxfp8(data: Tensor, rows: int, both_quantized: bool) -> bool:
+    return both_quantized and data.is_cuda and is_native_mxfp8(rows, lambda: verdict_on(data.device).passed)
 
 
 def _as_stored(factor: Factor, axis: int, swizzled: bool) -> tuple[Tensor, Tensor | None, Coding]:
@@ -106,7 +108,9 @@ def _multiply(
         _multiply(library, left, right, packed, bias, add)
         out.copy_(packed)
         return
-    native = uses_native_mxfp8(out, isinstance(left, Quantized) and isinstance(right, Quantized))
+    native = uses_native_mxfp8(
+        out, out.shape[1], isinstance(left, Quantized) and isinstance(right, Quantized)
+    )
     b, b_scale, b_coding = _as_stored(left, -1, native)
     a, a_scale, a_coding = _as_stored(right, -2, native)
     fields = product_fields(_placement(b), b_coding, _placement(a), a_coding, _placement(out))

@@ -17,7 +17,7 @@ _NAME = "strided_batched_gemm"
 def _strided_batched_gemm(
     library: Library, tensors: Tensors, options: Options, d: Tensor, in_place: bool
 ) -> Tensors:
-    native = uses_native_mxfp8(d, "a_scale" in tensors and "b_scale" in tensors)
+    native = uses_native_mxfp8(d, options["n"], "a_scale" in tensors and "b_scale" in tensors)
     options = options | precision_fields(tensors["a"].dtype)
     library.strided_batched_gemm(tensors, options, c=d if in_place else None, d=d, native_mxfp8=native)
     return {}

@@ -6,6 +6,7 @@
 #include "cuda/device.h"
 #include "gemm/batched/elementwise.h"
 #include "gemm/batched/pieces.h"
+#include "gemm/cublaslt/verdict.h"
 #include "turnout/batched.h"
 
 namespace turnout::gemm::batched {
@@ -172,7 +173,8 @@ void read_results(Call& call, const turnout_strided_batched_gemm_args& args, Pro
 
 void require_native_mxfp8(const Queue& queue) {
   int capability = 0;
-  queue.run([] {}, [&] { capability = cuda::current_device().compute_capability; });
+  queue.run([] {},
+            [&] { capability = cublaslt::assumed_capability(cuda::current_device().compute_capability); });
   if (capability / 10 == 10) return;
   const char* rule = "native_mxfp8 needs a Blackwell GPU of compute capability 10.x, got ";
   if (!queue.on_gpu) fail(TURNOUT_UNSUPPORTED, rule, "the CPU");

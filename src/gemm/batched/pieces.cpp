@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "cuda/device.h"
 #include "gemm/batched/elementwise.h"
 #include "gemm/cublaslt/batched.h"
+#include "gemm/cublaslt/verdict.h"
 #include "gemm/select.h"
 #include "quant/jobs.h"
+#include "turnout/cards.h"
 
 namespace turnout::gemm::batched {
 namespace {
@@ -99,10 +102,9 @@ void Pieces::multiply(Product piece, const Place& place, int64_t first_depth) {
   piece.allow_tf32 = product_.allow_tf32;
   piece.left = product_.left.window(place.batches, place.rows, depth);
   piece.right = product_.right.window(place.batches, place.cols, depth);
-  if (!product_.native_mxfp8 || !fits_native_mxfp8(piece)) {
-    piece.left = staged(piece.left, left_, {place.batches.begin, place.rows.begin, depth.begin});
-    piece.right = staged(piece.right, right_, {place.batches.begin, place.cols.begin, depth.begin});
-  }
+  if (product_.native_mxfp8 && multiply_natively(piece)) return;
+  piece.left = staged(piece.left, left_, {place.batches.begin, place.rows.begin, depth.begin});
+  piece.right = staged(piece.right, right_, {place.batches.begin, place.cols.begin, depth.begin});
   queue_.run([&] { run_on_cpu(piece); }, [&] { multiply_on_gpu(piece); });
 }
 
@@ -121,16 +123,20 @@ Operand Pieces::staged(const Operand& operand, Staging& stage, const std::array<
   return wide;
 }
 
+bool Pieces::multiply_natively([[maybe_unused]] const Product& piece) const {
+  if constexpr (kWithCuda) {
+    return (cublaslt::passed_paths(cuda::current_device().index) & TURNOUT_PATH_BATCHED_MXFP8) != 0 &&
+           fits_native_mxfp8(piece) &&
+           cuda::blas_multiply(queue_.stream, column_major(piece), blas_workspace_, blas_workspace_bytes_);
+  }
+  return false;
+}
+
 void Pieces::multiply_on_gpu([[maybe_unused]] const Product& piece) const {
   if constexpr (kWithCuda) {
     if (plan_.packed_right) return multiply_packed(queue_, piece, groups_);
     if (cuda::blas_multiply(queue_.stream, column_major(piece), blas_workspace_, blas_workspace_bytes_))
       return;
-    if (piece.left.is_quantized()) {
-      fail(TURNOUT_UNSUPPORTED,
-           "native_mxfp8 must be off where cuBLASLt has no such kernel, got m = ", piece.out.first.cols,
-           ", n = ", piece.out.first.rows, " and k = ", piece.depth());
-    }
     batched::run(queue_, {.out = piece.out,
                           .left = piece.left.matrices(),
                           .right = piece.right.matrices(),

@@ -33,6 +33,7 @@ class Pieces {
   void run_place(const Place& place);
   void multiply(Product piece, const Place& place, int64_t first_depth);
   Operand staged(const Operand& operand, Staging& stage, const std::array<int64_t, 3>& corner) const;
+  bool multiply_natively(const Product& piece) const;
   void multiply_on_gpu(const Product& piece) const;
 
   Queue queue_;

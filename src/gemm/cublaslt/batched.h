@@ -1,7 +1,7 @@
 // A product in cuBLASLt's terms. Read column-major, our out = left right^T is its D = right left^T.
 #pragma once
 
-#include "cuda/blas_lt.h"
+#include "cuda/lt/batched.h"
 #include "gemm/batched/product.h"
 
 namespace turnout::gemm::batched {

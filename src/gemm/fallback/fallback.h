@@ -1,6 +1,8 @@
 // A product that no backend takes whole, rewritten as ones that some do, in the same way on every device.
 #pragma once
 
+#include <functional>
+
 #include "core/stage.h"
 #include "gemm/problem.h"
 
@@ -12,6 +14,11 @@ void run_wgrad(Stage stage, const Problem& product);
 inline void run(const Stage& stage, const Problem& product) {
   (product.kind == Kind::kWgrad ? run_wgrad : run_fprop_or_dgrad)(stage, product);
 }
+
+// Calls `store` on a product that only stores its accumulators, and then runs the epilogue of `product` on
+// them.
+using Store = std::function<void(Stage, const Problem&)>;
+void store_then_finish(Stage stage, const Problem& product, const Store& store);
 
 // Whether the products that take this one's place can gather its `a`.
 bool can_gather(const Problem& product);

@@ -96,34 +96,6 @@ Scales tabulate_row_scales(Stage& stage, const QuantizedTensor& x, const int32_t
   return {.values = {table, 1, 0}};
 }
 
-// Calls `store` on a product that only stores its accumulators, and then runs the epilogue of `product` on
-// them.
-template <typename Store>
-void store_then_finish(Stage stage, const Problem& product, Store&& store) {
-  const Epilogue& epilogue = product.epilogue;
-  if (product.only_stores()) return store(stage, product);
-  const int64_t width = product.product_width();
-  const DType dtype = product.activation_type();
-  const int64_t rows = product.groups.rows;
-  const bool kept = epilogue.finish == Finish::kActivate && epilogue.preactivation;
-  Matrix stored = kept ? epilogue.preactivation : product.out.matrix();
-  // Laid out like the pre-activations, so that training and inference get the same kernel.
-  if (!kept && !product.weighs_results())
-    stored = Matrix::packed(stage.take_matrix(dtype, rows, width).data, dtype, rows, width);
-  Problem storing = product;
-  storing.slots.weights = {};
-  storing.out = Operand::rows(stored);
-  storing.epilogue = {.bias = epilogue.bias, .zero_fill = epilogue.zero_fill};
-  store(stage, storing);
-  Problem pass{Kind::kEpilogue, product.groups, product.slots, storing.out};
-  pass.out = product.out;
-  pass.epilogue = epilogue;
-  pass.epilogue.bias = {};
-  pass.epilogue.zero_fill = false;
-  if (kept) pass.epilogue.preactivation = {};
-  gemm::run(stage, pass);
-}
-
 void multiply_fp8(Stage stage, Problem product) {
   const QuantizedTensor& x = *product.a.quantized;
   product.a = Operand::rows(x.fp8_codes(false).first);
@@ -242,6 +214,31 @@ void multiply_nothing(Stage stage, Problem product) {
 }
 
 }  // namespace
+
+void store_then_finish(Stage stage, const Problem& product, const Store& store) {
+  const Epilogue& epilogue = product.epilogue;
+  if (product.only_stores()) return store(stage, product);
+  const int64_t width = product.product_width();
+  const DType dtype = product.activation_type();
+  const int64_t rows = product.groups.rows;
+  const bool kept = epilogue.finish == Finish::kActivate && epilogue.preactivation;
+  Matrix stored = kept ? epilogue.preactivation : product.out.matrix();
+  // Laid out like the pre-activations, so that training and inference get the same kernel.
+  if (!kept && !product.weighs_results())
+    stored = Matrix::packed(stage.take_matrix(dtype, rows, width).data, dtype, rows, width);
+  Problem storing = product;
+  storing.slots.weights = {};
+  storing.out = Operand::rows(stored);
+  storing.epilogue = {.bias = epilogue.bias, .zero_fill = epilogue.zero_fill};
+  store(stage, storing);
+  Problem pass{Kind::kEpilogue, product.groups, product.slots, storing.out};
+  pass.out = product.out;
+  pass.epilogue = epilogue;
+  pass.epilogue.bias = {};
+  pass.epilogue.zero_fill = false;
+  if (kept) pass.epilogue.preactivation = {};
+  gemm::run(stage, pass);
+}
 
 bool can_gather(const Problem& product) { return !leaves_scaled_steps(product); }
 

@@ -1,7 +1,7 @@
-// Strided batched products from cuBLASLt, which is loaded on first use and never linked. No CUDA header is
-// needed to include this.
+// Strided batched products from cuBLASLt. No CUDA header is needed to include this.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/dtype.h"
@@ -10,6 +10,8 @@ namespace turnout::cuda {
 
 // What its fastest kernels need. It is told of no more, so that bits do not depend on an allocator's luck.
 inline constexpr int kBlasAlignment = 16;
+
+inline constexpr size_t kLeastMxfp8BlasRelease = 120800;
 
 // Column-major matrices as they are stored.
 struct BlasMatrix {

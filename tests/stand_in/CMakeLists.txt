@@ -1,0 +1,11 @@
+# The Python tests look for it beside libturnout.so, so a build with tests puts it there.
+add_library(turnout_stand_in MODULE library.cu)
+target_link_libraries(turnout_stand_in PRIVATE turnout_options)
+target_include_directories(turnout_stand_in PRIVATE ..)
+target_link_options(turnout_stand_in PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(turnout_stand_in PROPERTIES CUDA_ARCHITECTURES 80)
+if(TURNOUT_IN_PLACE)
+  set_target_properties(turnout_stand_in PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/turnout/lib")
+elseif(SKBUILD)
+  install(TARGETS turnout_stand_in LIBRARY DESTINATION lib)
+endif()
