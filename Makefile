@@ -4,7 +4,7 @@
 #   make test-hosts [HOSTS=torchtitan]        the adapters, in pinned releases of the real hosts
 #   make lint                                 formatters, linters and the type checker
 #   make reference                            docs/reference, from the docstrings and headers
-#   make wheel                                a wheel in dist/
+#   make wheel                                a manylinux wheel in dist/
 #   make check-wheel [ARGS="bare jax"]        that wheel in new environments, for each of PYTHONS
 #   make sanitize-cpu                         the C++ tests and the fuzz, under AddressSanitizer and UBSan
 #   make sanitize-gpu [TOOLS=memcheck]        every kernel under compute-sanitizer
@@ -19,7 +19,7 @@ HOSTS ?= $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/re
 
 BIN := $(abspath $(VENV))/bin
 export PYTHON
-export PATH := $(BIN):$(PATH):/usr/local/cuda/bin
+export PATH := $(BIN):$(PATH):/usr/local/cuda/bin:$(abspath $(VENV))/nvcc/nvidia/cu13/bin
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
@@ -63,17 +63,20 @@ lint: $(VENV)/has-lint install-with-tests
 reference: $(VENV)/has-test
 	$(BIN)/python tools/reference.py
 
-wheel: $(VENV)/has-demo
-	$(BIN)/python -m pip wheel $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF --wheel-dir dist .
+# auditwheel finds the oldest C library that the wheel runs on, and tags it for that.
+wheel: $(VENV)/has-demo $(VENV)/has-nvcc $(VENV)/has-wheel
+	rm -rf $(BUILD)/wheel
+	$(BIN)/python -m pip wheel $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF --wheel-dir $(BUILD)/wheel .
+	$(BIN)/auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
 
 check-wheel: wheel
-	tools/check_wheel.sh $$(ls -t dist/*.whl | head -1) $(ARGS)
+	FRAMEWORKS=$(abspath $(VENV)) tools/check_wheel.sh $$(ls -t dist/*.whl | head -1) $(ARGS)
 
-# It is also a build with no CUDA toolkit and no Python extension. The tests run side by side, so their idle
+# It is also a build with no CUDA and no Python extension. The tests run side by side, so their idle
 # threads must not spin.
 sanitize-cpu: $(VENV)/has-demo $(VENV)/has-test
 	$(BIN)/cmake -S . -B $(SANITIZED_BUILD) -G Ninja -DTURNOUT_SANITIZE=ON -DTURNOUT_TESTS=ON \
-		-DCMAKE_CUDA_COMPILER=NOTFOUND -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH=$(DEBIAN)
+		-DTURNOUT_CUDA=OFF -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH=$(DEBIAN)
 	$(BIN)/cmake --build $(SANITIZED_BUILD) --parallel $$(nproc)
 	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(SANITIZED_BUILD) --parallel $$(nproc) \
 		--output-on-failure --no-tests=error
@@ -87,10 +90,10 @@ sanitize-gpu: install-with-tests
 	done
 
 # Both use one build folder, so the library is compiled once.
-install: $(VENV)/has-demo
+install: $(VENV)/has-demo $(VENV)/has-nvcc
 	$(BIN)/python -m pip install $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=OFF .
 
-install-with-tests: $(VENV)/has-demo $(VENV)/has-test
+install-with-tests: $(VENV)/has-demo $(VENV)/has-nvcc $(VENV)/has-test
 	$(BIN)/python -m pip install $(BUILD_OPTIONS) -Ccmake.define.TURNOUT_TESTS=ON .
 
 $(VENV)/has-%: pyproject.toml tools/environment.sh

@@ -18,4 +18,12 @@ install(FILES "${PROJECT_BINARY_DIR}/turnoutConfigVersion.cmake" DESTINATION "${
 
 if(SKBUILD)
   install(TARGETS _C LIBRARY DESTINATION .)
+  # A wheel may not rely on the system's OpenMP. The copy keeps its name, as PyTorch's does, so that a process
+  # loads only one of them and torch.set_num_threads reaches our loops.
+  if(OpenMP_gomp_LIBRARY MATCHES "\\.so$")
+    file(REAL_PATH "${OpenMP_gomp_LIBRARY}" openmp_library)
+    install(FILES "${openmp_library}" TYPE LIB RENAME libgomp.so.1)
+    file(GLOB openmp_licences /usr/share/doc/libgomp1/copyright /usr/share/licenses/libgcc/COPYING.RUNTIME)
+    install(FILES ${openmp_licences} DESTINATION lib/LICENSE.libgomp)
+  endif()
 endif()

@@ -4,14 +4,17 @@
 #   bare     with no framework; a separate CMake project then runs the layer from C
 #   jax      with JAX alone
 #   torch    with PyTorch alone
-#   source   instead of WHEEL, builds the source distribution with no CUDA toolkit, and checks that as `bare`
-# All four by default. PYTHONS lists the interpreters; `source` takes the first.
+#   demo     with what `turnout demo` needs, which then trains for a few steps
+#   source   instead of WHEEL, builds the source distribution for the CPU alone, and checks that as `bare`
+#   git      instead of WHEEL, installs the last commit from a git URL with no toolkit in sight, as `demo`
+# All by default. PYTHONS lists the interpreters; the last three checks take the first. FRAMEWORKS may name an
+# environment of that Python, whose PyTorch and transformers then need not be installed again.
 set -euo pipefail
 
 root=$(realpath "$(dirname "$0")/..")
 wheel=$(realpath "$1")
 shift
-(($#)) || set -- bare jax torch source
+(($#)) || set -- bare jax torch demo source git
 read -ra pythons <<< "${PYTHONS:-${PYTHON:-python3}}"
 
 scratch=$(mktemp -d)
@@ -41,10 +44,37 @@ check_bare() {
 check_source() {
   install build
   "$venv/bin/python" -m build --sdist --outdir "$venv/dist" "$root" > /dev/null
-  # This is what CMake's search for a toolkit leaves when it finds none.
-  install -Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND "$venv"/dist/*.tar.gz
+  CMAKE_ARGS=-DTURNOUT_CUDA=OFF install "$venv"/dist/*.tar.gz
   [[ $("$venv/bin/turnout" info) == *"built without a CUDA toolkit"* ]]
   check_bare
+}
+
+packages_of() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+check_demo() {
+  if [[ -n ${FRAMEWORKS:-} ]]; then
+    packages_of "$FRAMEWORKS" > "$(packages_of "$venv")/frameworks.pth"
+  else
+    install 'turnout[demo]'
+  fi
+  [[ $("$venv/bin/turnout" info) == *"package: $venv/"* ]]
+  "$venv/bin/turnout" demo --steps 2
+}
+
+# The kernels are compiled for one card and not assembled, since this is about finding the compiler.
+check_git() {
+  local folder folders path=
+  IFS=: read -ra folders <<< "$PATH"
+  for folder in "${folders[@]}"; do [[ -e $folder/nvcc ]] || path+=${path:+:}$folder; done
+  (
+    unset CUDACXX CUDA_HOME CUDA_PATH
+    export PATH=$path CUDAFLAGS=-Xptxas=-O0
+    install "-Ccmake.define.CMAKE_IGNORE_PATH=/usr/local/cuda/bin;/usr/local/bin" -Cbuild-dir="$venv/build" \
+      -Ccmake.define.TURNOUT_CUDA_ARCHITECTURES=80-virtual "git+file://$root@$(git -C "$root" rev-parse HEAD)"
+  )
+  grep --quiet '^CMAKE_CUDA_COMPILER:.*/nvidia/cu13/bin/nvcc$' "$venv/build/CMakeCache.txt"
+  [[ $("$venv/bin/turnout" info) == *"cuda runtime: 13.0"* ]]
+  check_demo
 }
 
 for check in "$@"; do
@@ -61,8 +91,13 @@ for check in "$@"; do
         "$venv/bin/python" "$root/tests/wheel/with_$check.py"
         "$venv/bin/turnout" check --device cpu
         ;;
-      source)
-        check_source
+      demo)
+        install "$wheel"
+        check_demo
+        break
+        ;;
+      source | git)
+        "check_$check"
         break
         ;;
       *) echo "turnout: there is no check $check" >&2 && exit 1 ;;

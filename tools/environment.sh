@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: environment.sh FOLDER GROUP
 # Makes a virtual environment in FOLDER, if there is none, and installs a group of requirements into it:
-# "pip" (nothing else), "demo" (the build's and the demo's), or a dependency group of pyproject.toml.
+# "pip" (nothing else), "demo" (the build's and the demo's), "nvcc" (NVIDIA's wheels, unless there is a
+# toolkit), or a dependency group of pyproject.toml.
 #
 # Debian ships pip, Python's headers and GoogleTest apart from Python and the compiler. Those that are missing
 # are unpacked under FOLDER/debian, which needs no root and leaves the system as it is.
@@ -53,6 +54,12 @@ project = settings["project"]
 print(*settings["build-system"]["requires"], *project["dependencies"], *project["optional-dependencies"]["demo"], sep="\n")'
 }
 
+nvcc_requirements() {
+  "$python" -c '
+import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"], sep="\n")'
+}
+
 pip_install() { "$venv/bin/python" -m pip install --disable-pip-version-check "$@"; }
 
 [[ -x $venv/bin/pip ]] || create
@@ -63,10 +70,15 @@ case $group in
     provide_python_headers
     pip_install --no-compile 'cmake>=3.26' ninja --requirement <(demo_requirements)
     ;;
+  nvcc)
+    # In a folder of their own, since PyTorch pins other releases of some.
+    command -v nvcc > /dev/null ||
+      pip_install --no-compile --upgrade --target "$venv/nvcc" --requirement <(nvcc_requirements)
+    ;;
   test)
     # Failing this, CMake fetches GoogleTest's source.
     [[ -d /usr/include/gtest ]] || unpack_debian_package libgtest-dev || true
     ;;&
-  test | lint) pip_install --group "$group" ;;
+  test | lint | wheel) pip_install --group "$group" ;;
   *) fail "there is no group $group" ;;
 esac
