@@ -186,6 +186,19 @@ def test_experts(options, dtype):
 
 
 @pytest.mark.parametrize("weight_inputs", [False, True])
+def test_adapters(weight_inputs):
+    def layer(x, weights, w_up, w_down, up_a, up_b, down_a, down_b):
+        adapters = {"lora_up": (up_a, up_b, 0.5), "lora_down": (down_a, down_b, 2)}
+        pair = tuple(jnp.split(w_up, 2, axis=2))
+        return tj.experts(
+            x, IDS, weights, pair, w_down, expert_offset=2, weight_inputs=weight_inputs, **adapters
+        )
+
+    shapes = (12, 8), (12, 2), (4, 8, 16), (4, 8, 8), (4, 8, 3), (4, 3, 16), (4, 8, 17), (4, 17, 8)
+    assert_same_as_the_library(layer, *(normal(*shape, std=0.5) for shape in shapes), roundings=6)
+
+
+@pytest.mark.parametrize("weight_inputs", [False, True])
 def test_sorted_experts(weight_inputs):
     def layer(rows, weights, w_up, w_down, b_up, b_down):
         return tj.sorted_experts(

@@ -4,17 +4,18 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from turnout._rules.experts import hidden_widths
 from turnout.jax._library import gradient_specs, run, spec
 from turnout.jax._operands import check_seeded
 from turnout.jax._partitioning import Block
 from turnout.jax._primitive import Arrays, Call, Spec
 from turnout.jax._tokens import TokenCall, Tokens
 
-_KEPT = ("preactivation", "preactivation_block")
-_DOWN = ("grad_w_down", "grad_b_down")
+_KEPT = ("preactivation", "preactivation_block", "lora_up_hidden", "lora_down_hidden")
+_DOWN = ("grad_w_down", "grad_b_down", "grad_lora_down_a", "grad_lora_down_b")
+_WITH_DGRAD = ("grad_x", "grad_lora_up_a", "grad_lora_up_b")
 _UP = ("grad_w_up", "grad_w_gate", "grad_b_up")
 
 
@@ -35,8 +36,7 @@ class Passes(Tokens):
         if "grad_out" in operands:
             return self._backward(call, operands, block)
         marks = wanted.pop("preactivation_block", None)
-        if "preactivation" in wanted:
-            wanted["preactivation"] = self._preactivation(operands)
+        wanted |= {name: rows for name, rows in self._kept(operands).items() if name in wanted}
         found = run(call.operation, operands, wanted, dict(call.options), call.transposed)
         return found | (
             {"preactivation_block": jnp.full(marks.shape, _mark(block), marks.dtype)} if marks else {}
@@ -45,6 +45,14 @@ class Passes(Tokens):
     def _preactivation(self, layer: Arrays) -> Spec:
         rows = layer["ids"].size if "ids" in layer else len(layer["x"])
         return spec((rows, self.preactivation_width), layer["x"].dtype)
+
+    def _kept(self, layer: Arrays) -> dict[str, Spec]:
+        """What the backward pass reads of the forward pass, with a row for each slot."""
+        rows = self._preactivation(layer)
+        hidden = {
+            name: spec((rows.shape[0], rank), rows.dtype) for name, rank in hidden_widths(layer).items()
+        }
+        return {"preactivation": rows} | hidden
 
     def _backward(self, call: Call, operands: Arrays, block: Block) -> Arrays:
         """In the order of the lowest peak: each step's scratch is gone before the next has results."""
@@ -58,26 +66,25 @@ class Passes(Tokens):
                 run(operation + suffix, layer | inputs, results, options, call.transposed) if results else {}
             )
 
-        def recompute() -> Array:
-            out = spec(layer["x"].shape, layer["x"].dtype)
-            return step("", {}, [], out=out, preactivation=sorted_rows)["preactivation"]
+        def recompute() -> Arrays:
+            found = step("", {}, [], out=spec(layer["x"].shape, layer["x"].dtype), **self._kept(layer))
+            return {name: found[name] for name in saved}
 
-        kept = preactivation = operands["preactivation"].reshape(sorted_rows.shape)
+        kept = saved = {name: operands[name].reshape(rows.shape) for name, rows in self._kept(layer).items()}
         if block.is_automatic:  # XLA removes the test wherever it sees both passes.
-            preactivation = jax.lax.cond(
-                operands["preactivation_block"][0] == _mark(block), lambda: kept, recompute
-            )
-        down, inputs = list(_DOWN), ["grad_x"]
+            kept = jax.lax.cond(operands["preactivation_block"][0] == _mark(block), lambda: saved, recompute)
+        down, inputs = list(_DOWN), list(_WITH_DGRAD)
         (inputs if options.get("weight_inputs") else down).append("grad_weights")
         more = {"grad_preactivation": sorted_rows} if wanted.keys() - down else {}
-        found = step(
-            "_down_backward", {"preactivation": preactivation, "grad_out": operands["grad_out"]}, down, **more
-        )
+        found = step("_down_backward", kept | {"grad_out": operands["grad_out"]}, down, **more)
         if not more:
             return found
         between = {"grad_preactivation": found["grad_preactivation"]}
         first: Arrays
-        between, first = jax.lax.optimization_barrier((between, step("_up_backward", between, inputs)))
+        hidden = {name: rows for name, rows in kept.items() if name == "lora_up_hidden"}
+        between, first = jax.lax.optimization_barrier(
+            (between, step("_up_backward", between | hidden, inputs))
+        )
         return found | first | step("_up_backward", between, list(_UP))
 
     def joined(self, call: TokenCall, operands: Arrays) -> Arrays | None:
@@ -93,6 +100,9 @@ class Passes(Tokens):
         options, x = dict(call.options), primals["x"]
         k = primals["ids"].shape[-1] if "ids" in primals else 1
         kept = {"preactivation": spec((*x.shape[:-1], k * self.preactivation_width), x.dtype)}
+        kept |= {
+            name: spec((*x.shape[:-1], k * rank), x.dtype) for name, rank in hidden_widths(primals).items()
+        }
         if self.axes:
             kept["preactivation_block"] = spec(x.shape[:-1], jnp.int32)
 

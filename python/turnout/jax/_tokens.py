@@ -27,6 +27,7 @@ _BY_TOKEN = frozenset(
     for name in (
         *("logits", "mask", "given_ids", "chosen_logits", "dense_weights", "map", "bitmap", "probabilities"),
         *("x", "ids", "weights", "out", "preactivation", "preactivation_block"),
+        *("lora_up_hidden", "lora_down_hidden"),
     )
 )
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from turnout._rules.experts import ExpertOptions, read_options, shows_options
+from turnout._rules.experts import ADAPTERS, ExpertOptions, read_options, shows_options
 from turnout._rules.options import check_token_shapes
 from turnout.jax._experts_passes import Passes
 from turnout.jax._library import Arrays, as_array, as_arrays, known, like
@@ -33,6 +34,14 @@ def _up_weights(operation: str, w_up: Weight | tuple[Weight, Weight]) -> dict[st
     return {"w_gate": w_up[0], "w_up": w_up[1]}
 
 
+def _with_static_scale(adapter: Any) -> Any:
+    """A scale that is an array, as `jit` makes of an argument's, goes into the adapter's a."""
+    match adapter:
+        case (Array() | np.ndarray() as a, b, Array() | np.ndarray() as scale) if scale.ndim == 0:
+            return a * jnp.asarray(scale, jnp.float32), b, 1.0
+    return adapter
+
+
 def token_arrays(operation: str, x: Array, ids: Array, weights: Array) -> Arrays:
     """The three, checked."""
     given = {"x": x, "ids": ids, "weights": weights}
@@ -52,6 +61,7 @@ def _layer(
     options: Mapping[str, Any],
 ) -> Array:
     static = {name: known(operation, name, options[name]) for name in ("alpha", "limit") if name in options}
+    static |= {name: _with_static_scale(options[name]) for name in ADAPTERS if name in options}
     arrays, fields = read_options(operation, {**options, **static}, (Array, np.ndarray))
     layer |= as_arrays(operation, **arrays) | seed_operands(operation, options.get("recipe"), key)
     fields |= precision_options(operation, precision, layer["x"].dtype)
@@ -99,7 +109,7 @@ def experts(
             and gets no gradient.
         b_up: [E, 2n], or [E, n] when not gated.
         b_down: [E, d].
-        transpose_w: all of `w_up` and `w_down` are [E, out, in]. Nothing is copied.
+        transpose_w: all of `w_up` and `w_down` are [E, out, in], but no adapter. Nothing is copied.
         key: the PRNG key by which "nvfp4" rounds gradients. Its backward pass needs one, new at each step.
         precision: float32 products use TF32 on a GPU if this, or else `jax.default_matmul_precision`, asks
             for less than full precision. With neither set they are true float32.

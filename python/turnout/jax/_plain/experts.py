@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from turnout._rules.experts import hidden_widths
 from turnout.jax._plain import products, rows
 from turnout.jax._plain.fields import Fields, Results, only, scalar
 
@@ -106,6 +107,37 @@ class _Layer:
         bias = self.fields[name]
         return self.fprop(jnp.zeros((len(self.live), 0)), bias[:, None][:, :0], bias)
 
+    def hidden(self, name: str, x: Array) -> Array:
+        """An adapter's input times its scale and its a, with the rank that the library pads it to."""
+        a = self.fields[f"{name}_a"]
+        hidden = self.fprop(x, self._scaled(name, a))
+        return jnp.pad(hidden, ((0, 0), (0, hidden_widths(self.fields)[f"{name}_hidden"] - a.shape[2])))
+
+    def add_adapter(self, name: str, x: Array, product: Array, results: Results) -> Array:
+        """`product` with the term of the adapter `name`, if there is one. What it keeps goes to `results`."""
+        if f"{name}_a" not in self.fields:
+            return product
+        b = self.fields[f"{name}_b"].astype(self.dtype)
+        hidden = results[f"{name}_hidden"] = self.hidden(name, x)
+        return product + self.fprop(hidden[:, : b.shape[1]], b)
+
+    def add_adapter_backward(
+        self, name: str, x: Array, grad: Array, weights: Array | float, dgrad: Array, results: Results
+    ) -> Array:
+        """The same for a dgrad of `grad`. The adapter's gradients, of `weights * grad`, go to `results`."""
+        if f"{name}_a" not in self.fields:
+            return dgrad
+        a, b = self.fields[f"{name}_a"], self.fields[f"{name}_b"]
+        projected = self.fprop(grad, self._scaled(name, b).mT)
+        results[f"grad_{name}_a"] = self.wgrad(x, projected * weights)
+        if (hidden := self.fields.get(f"{name}_hidden")) is not None:
+            results[f"grad_{name}_b"] = self.wgrad(hidden[:, : b.shape[1]] * weights, grad)
+        return dgrad + self.fprop(projected, a.astype(self.dtype).mT)
+
+    def _scaled(self, name: str, factor: Array) -> Array:
+        scale: float = self.fields[f"{name}_scale"]
+        return (scale * factor.astype(jnp.float32)).astype(self.dtype)
+
 
 def _shape(*sizes: int) -> Any:
     return jax.ShapeDtypeStruct(sizes, jnp.float32)
@@ -115,10 +147,14 @@ def forward(fields: Fields, wanted: Fields) -> Results:
     layer = _Layer(fields)
     x = layer.inputs()
     preactivation = jnp.concatenate([layer.fprop(x, fields[name]) for name in layer.up_weights], axis=1)
+    kept: Results = {}
+    preactivation = layer.add_adapter("lora_up", x, preactivation, kept)
     if "b_up" in fields:
         preactivation += layer.bias_rows("b_up")
-    results = layer.fprop(_activate(fields, preactivation), fields["w_down"], fields.get("b_down"))
-    return {"out": layer.to_tokens(results * layer.result_weights), "preactivation": preactivation}
+    activations = _activate(fields, preactivation)
+    results = layer.fprop(activations, fields["w_down"], fields.get("b_down"))
+    results = layer.add_adapter("lora_down", activations, results, kept)
+    return kept | {"out": layer.to_tokens(results * layer.result_weights), "preactivation": preactivation}
 
 
 def down_backward(fields: Fields, wanted: Fields) -> Results:
@@ -129,10 +165,14 @@ def down_backward(fields: Fields, wanted: Fields) -> Results:
         functools.partial(_activate, fields), fields["preactivation"].astype(jnp.float32)
     )
     grad_activations = layer.fprop(grad, fields["w_down"].mT)
+    of_adapter: Results = {}
+    grad_activations = layer.add_adapter_backward(
+        "lora_down", activations, grad, layer.result_weights, grad_activations, of_adapter
+    )
     dots = (grad_activations * activations).sum(1)
     if "b_down" in fields:
         dots += (grad * layer.bias_rows("b_down")).sum(1)
-    return {
+    return of_adapter | {
         "grad_preactivation": pull_back(grad_activations * layer.result_weights)[0],
         "grad_w_down": layer.wgrad(activations * layer.result_weights, grad),
         "grad_b_down": layer.bias_grad(grad * layer.result_weights),
@@ -149,7 +189,9 @@ def up_backward(fields: Fields, wanted: Fields) -> Results:
     grad_rows = functools.reduce(
         jnp.add, (layer.fprop(part, fields[name].mT) for name, part in parts.items())
     )
-    return {f"grad_{name}": layer.wgrad(x, part) for name, part in parts.items()} | {
+    of_weights = {f"grad_{name}": layer.wgrad(x, part) for name, part in parts.items()}
+    grad_rows = layer.add_adapter_backward("lora_up", x, grad, 1.0, grad_rows, of_weights)
+    return of_weights | {
         "grad_b_up": layer.bias_grad(grad),
         "grad_x": layer.to_tokens(grad_rows * layer.input_weights),
         "grad_weights": layer.to_slots((grad_rows * layer.to_rows("x")).sum(1)),
