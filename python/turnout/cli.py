@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from turnout import _C
-from turnout._quant.formats import RECIPES
+from turnout._quant.formats import FORMATS, RECIPES
 
 _PACKAGE = Path(_C.__file__).parent
-_OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "matplotlib")
+_OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "peft", "matplotlib")
 _SWITCHES = ("CUDA_VISIBLE_DEVICES", "TURNOUT_CHECK", "TURNOUT_NATIVE_MXFP8", "TURNOUT_PORTABLE")
 
 
@@ -109,20 +109,24 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    from turnout.demo.comparison import compare
     from turnout.demo.text import python_manual, read_text
 
+    if arguments.lora and (not arguments.model or arguments.recipe or arguments.frozen_control):
+        raise ValueError("--lora needs --model, and goes with neither --recipe nor --frozen-control")
+    if not arguments.lora and (arguments.quantize or arguments.adapter):
+        raise ValueError("--quantize and --adapter need --lora")
     text = read_text(arguments.text, arguments.encoding) if arguments.text else python_manual()
-    compare(
-        text,
-        checkpoint=arguments.model,
-        device=arguments.device,
-        steps=arguments.steps,
-        seed=arguments.seed,
-        frozen_control=arguments.frozen_control,
-        recipes=arguments.recipe,
-        plot=arguments.plot,
-    )
+    options = {name: getattr(arguments, name) for name in ("device", "steps", "seed", "plot")}
+    options["checkpoint"] = arguments.model
+    if arguments.lora:
+        from turnout.demo.fine_tuning import fine_tune
+
+        adapter = arguments.adapter or Path("adapter")
+        fine_tune(text, rank=arguments.lora, format=arguments.quantize, adapter=adapter, **options)
+    else:
+        from turnout.demo.comparison import compare
+
+        compare(text, frozen_control=arguments.frozen_control, recipes=arguments.recipe, **options)
     return 0
 
 
@@ -132,6 +136,11 @@ def _add_demo_arguments(demo: argparse.ArgumentParser) -> None:
     )
     demo.add_argument("--encoding", help="of the text, if it is not UTF-8 and has no byte order mark")
     demo.add_argument("--model", metavar="NAME_OR_FOLDER", help="fine-tune this pretrained MoE checkpoint")
+    demo.add_argument(
+        "--lora", type=_positive, metavar="RANK", help="train only a LoRA adapter on the model's experts"
+    )
+    demo.add_argument("--quantize", choices=list(FORMATS), help="with --lora, the experts' format")
+    demo.add_argument("--adapter", type=Path, metavar="FOLDER", help="where it is saved; default: adapter")
     demo.add_argument("--device", choices=["cpu", "cuda"], help="by default, the GPU if there is one")
     demo.add_argument("--steps", type=_positive, help="training steps of each run")
     demo.add_argument("--seed", type=int, default=0, help="of the initial weights and the batches")

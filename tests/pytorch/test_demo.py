@@ -4,10 +4,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from peft import PeftModel
 
+from tests.pytorch.hf_checkpoints import load
 from tests.pytorch.test_hf_mxfp4 import write_checkpoint
 from turnout.cli import main
 from turnout.demo import models
+from turnout.demo.training import held_out_loss, prepare
+from turnout.hf import TurnoutConfig
 
 SMALL = {
     "vocab_size": 8,
@@ -101,3 +105,39 @@ def test_a_model_without_experts_is_refused(demo, tmp_path):
     status, output = demo("--model", save_checkpoint("llama", tmp_path / "model"))
     assert status == 2
     assert "LlamaForCausalLM has no experts" in output
+
+
+@pytest.mark.parametrize("kind", ["plain", "nvfp4", "stored"])
+def test_lora_saves_the_adapter_that_it_trained(kind, demo, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    if kind == "stored":
+        save_tokenizer(write_checkpoint(folder))
+    else:
+        save_checkpoint("granitemoe", folder)
+    flags = ["--model", str(folder), "--lora", "2", "--steps", "3", "--adapter", str(tmp_path / "adapter")]
+    status, output = demo(*flags, *["--quantize", kind] * (kind == "nvfp4"))
+    before, after = map(float, re.search(r"loss went from (\S+) to (\S+)\.\n", output).groups())
+    assert status == 0
+    assert after < before
+
+    options = {"quantization_config": TurnoutConfig(kind)} if kind == "nvfp4" else {}
+    model = PeftModel.from_pretrained(load(folder, **options), tmp_path / "adapter")
+    _, setup, corpus = prepare((tmp_path / "text.txt").read_text(), str(folder), "cpu", None, 0)
+    assert held_out_loss(model, setup, corpus) == pytest.approx(after, abs=6e-5)
+    status, output = demo(*flags)
+    assert status == 2
+    assert "adapter exists already" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lora 4", "--lora needs --model"),
+        ("--lora 4 --model any --recipe fp8", "neither --recipe"),
+        ("--model any --quantize nvfp4", "need --lora"),
+    ],
+)
+def test_flags_that_do_not_go_together(flags, message, demo):
+    status, output = demo(*flags.split())
+    assert status == 2
+    assert message in output

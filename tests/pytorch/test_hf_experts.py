@@ -170,7 +170,7 @@ def test_transformers_still_has_the_private_name(name):
     assert getattr(_private, name) is not None
 
 
-@pytest.mark.parametrize("name", [name for name in _private.WRAPPED if name != "inject_parameters"])
+@pytest.mark.parametrize("name", _private.WRAPPED)
 def test_transformers_still_has_the_wrapped_function(name):
     owner, function = _private.WRAPPED[name]
     assert getattr(pkgutil.resolve_name(owner), function).__wrapped__

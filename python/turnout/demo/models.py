@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils.quantization_config import Mxfp4Config
 
-import turnout.hf  # noqa: F401
 from turnout.demo.text import ByteTokenizer
+from turnout.hf._weights import traits_of
 
 Model = Any  # A transformers causal language model.
 
@@ -29,6 +29,10 @@ class Setup:
     context: int
     held_out_sequences: int
     balance_coefficient: float = 0.0
+
+
+def dtype_on(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def from_scratch(device: torch.device) -> Setup:
@@ -92,7 +96,7 @@ def pretrained(checkpoint: str, device: torch.device) -> Setup:
 
 
 def experts_modules(model: Model) -> list[nn.Module]:
-    modules = [m for m in model.modules() if hasattr(m, "has_gate") and hasattr(m, "is_transposed")]
+    modules = [m for m in model.modules() if traits_of(m) or hasattr(m, "frozen_weights")]
     if not modules:
         raise ValueError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     return modules

@@ -25,3 +25,4 @@ def save_plot(runs: dict[str, Run], load: Tokens, path: Path) -> None:
         axis.set_major_locator(MaxNLocator(integer=True))
     figure.colorbar(image, label="tokens / the layer's mean")
     figure.savefig(path, dpi=110)
+    print(f"\nThe plot of loss and expert load is {path.resolve()}")

@@ -1,17 +1,19 @@
 """One training run, and what it records."""
 
 import math
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from turnout.demo.models import Model, Setup, experts_modules
+from turnout.demo import models
+from turnout.demo.models import Model, Setup
 from turnout.demo.text import Corpus, Tokens
 from turnout.torch import _private
 
@@ -58,6 +60,26 @@ class Trainer:
         return loss.detach()
 
 
+def prepare(
+    text: str, checkpoint: str | None, device: str | None, steps: int | None, seed: int
+) -> tuple[torch.device, Setup, Corpus]:
+    """Checks the command line's arguments, and says what is to be trained on what."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch sees no GPU")
+    if not 0 <= seed < 2**63:
+        raise ValueError(f"--seed must be between 0 and 2**63 - 1, got {seed}")
+    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    setup = models.pretrained(checkpoint, place) if checkpoint else models.from_scratch(place)
+    setup = replace(setup, steps=steps or setup.steps)
+    corpus = Corpus.split(setup.tokenizer.encode(text), setup.context)
+    hardware = (
+        torch.cuda.get_device_name() if place.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    )
+    print(f"Training {setup.name} on {hardware}.")
+    print(f"{len(corpus.training):,} tokens to train on, {len(corpus.held_out):,} held out.")
+    return place, setup, corpus
+
+
 def _next_token_loss(logits: Tensor, batch: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
 
@@ -101,15 +123,40 @@ def train(model: Model, setup: Setup, corpus: Corpus, seed: int) -> Run:
 
 def expert_load(model: Model, setup: Setup, corpus: Corpus) -> Tokens:
     """[layers, experts]: the slots that each expert gets on the held-out text."""
-    choices: dict[nn.Module, list[Tensor]] = {module: [] for module in experts_modules(model)}
+    choices: dict[nn.Module, list[Tensor]] = {module: [] for module in models.experts_modules(model)}
 
-    def record(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        choices[module].extend(t.flatten() for t in (*args, *kwargs.values()) if not t.is_floating_point())
+    def record(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        choices[module].extend(t.flatten() for t in tensors if not t.is_floating_point())
 
     with ExitStack() as hooks:
         for module in choices:
             hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         held_out_loss(model, setup, corpus)
-    experts = max(len(module.get_parameter("down_proj")) for module in choices)
+    experts = max(len(next(module.parameters())) for module in choices)
     counts = [torch.cat(ids).bincount(minlength=experts)[:experts] for ids in choices.values() if ids]
     return torch.stack(counts).cpu().numpy()
+
+
+def sample(model: Model, setup: Setup, corpus: Corpus) -> str:
+    """The model's continuation of the start of the held-out text."""
+    tokens = torch.from_numpy(corpus.held_out[:16]).to(model.device)
+    stride = min(setup.context // 2, 64)  # In stretches, so as to stay within the context that it trained on.
+    for _ in range(128 // stride):
+        prompt = tokens[None, -stride:]
+        longer = model.eval().generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=stride,
+            do_sample=True,
+            temperature=0.6,
+        )
+        tokens = torch.cat([tokens, longer[0, prompt.shape[1] :]])
+    start, continuation = (setup.tokenizer.decode(part.tolist()) for part in (tokens[:16], tokens[16:]))
+    return "".join(c if c.isprintable() else " " for c in f"[{start}]{continuation}")
+
+
+def print_sample(text: str) -> None:
+    print(
+        f"\nA sample through turnout, after [its prompt]:\n{textwrap.indent(textwrap.fill(text, 90), '  ')}"
+    )

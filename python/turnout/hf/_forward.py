@@ -14,6 +14,8 @@ from turnout.hf._weights import Traits, traits_of, weight_of
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
 from turnout.torch._training import autocast, is_autocasting
 
+Lora = tuple[Tensor, Tensor, float]
+_LARGEST_FUSED_RANK = 256
 _KNOWN_FLAGS = {"has_gate", "has_bias", "has_post_expert_norm", "is_concatenated", "is_transposed"}
 # A flag from a later transformers changes what a module computes, so one that sets it is refused.
 UNKNOWN_FLAGS = {
@@ -56,15 +58,24 @@ def _unfused(
     def project(rows: Tensor, w: Any, bias: Tensor | None) -> Tensor:
         return grouped_gemm(rows, w, slots.group_sizes, bias=bias, recipe=layer["recipe"])
 
+    def adapted(result: Tensor, rows: Tensor, lora: Lora | None) -> Tensor:
+        if lora is None:
+            return result
+        for factor in lora[:2]:
+            rows = grouped_gemm(rows, factor.to(rows.dtype), slots.group_sizes)
+        return result.add(rows, alpha=lora[2])
+
     rows = dispatch(x, slots)
     if traits.weight_inputs:
         rows, weights = (rows * weights.flatten()[slots.order, None]).to(rows.dtype), torch.ones_like(weights)
     if isinstance(layer["w_up"], tuple):
         biases = (None, None) if layer["b_up"] is None else layer["b_up"].chunk(2, -1)
-        rows = torch.cat([project(rows, w, b) for w, b in zip(layer["w_up"], biases, strict=True)], -1)
+        up = torch.cat([project(rows, w, b) for w, b in zip(layer["w_up"], biases, strict=True)], -1)
     else:
-        rows = project(rows, layer["w_up"], layer["b_up"])
-    rows = project(_gate(module, traits, rows), layer["w_down"], layer["b_down"])
+        up = project(rows, layer["w_up"], layer["b_up"])
+    rows = _gate(module, traits, adapted(up, rows, layer.get("lora_up")))
+    del up
+    rows = adapted(project(rows, layer["w_down"], layer["b_down"]), rows, layer.get("lora_down"))
     if _has_norm(module):
         rows = getattr(module, _private.POST_NORM)(rows, ids.flatten()[slots.order].clamp(0, count - 1))
     return combine(rows, slots, weights)
@@ -77,6 +88,7 @@ def experts_forward(
     top_k_weights: Tensor,
     *,
     recipe: str | None = None,
+    **adapters: Lora,
 ) -> Tensor:
     """[T, d] from tokens [T, d] and their choices [T, k]. An id past the local experts is a dropped slot."""
     for flag, default in UNKNOWN_FLAGS.items():
@@ -84,7 +96,7 @@ def experts_forward(
             raise NotImplementedError(f"turnout.hf: {type(module).__name__} sets {flag}, which turnout lacks")
     traits = traits_of(module)
     assert traits
-    layer: dict[str, Any] = {"recipe": recipe}
+    layer: dict[str, Any] = {"recipe": recipe, **adapters}
     for role, name in zip(("up", "down"), traits.names, strict=True):
         layer[f"w_{role}"] = weight_of(module, name, traits)
         layer[f"b_{role}"] = getattr(module, f"{name}_bias") if traits.has_bias else None
@@ -94,7 +106,9 @@ def experts_forward(
         x = autocast(hidden_states)
         layer |= {name: layer[name].to(x.dtype) for name in ("b_up", "b_down") if traits.has_bias}
 
-    if traits.weight_inputs:
+    if any(recipe or a.shape[-1] > _LARGEST_FUSED_RANK for a, _, _ in adapters.values()):
+        options = None
+    elif traits.weight_inputs:
         options = plain_gate_options(module.act_fn)
     else:
         options = None if _has_norm(module) else fused_options(module)

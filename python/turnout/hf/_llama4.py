@@ -24,11 +24,13 @@ def _block_forward(original: Callable[..., Any], block: Any, hidden_states: Tens
     return block.shared_expert(x) + routed, logits
 
 
-def _experts_forward(original: Callable[..., Any], module: Any, hidden_states: Tensor, *routing: Any) -> Any:
+def _experts_forward(
+    original: Callable[..., Any], module: Any, hidden_states: Tensor, *routing: Any, **adapters: Any
+) -> Any:
     if not routing:
-        return original(module, hidden_states)
+        return original(module, hidden_states, **adapters)
     ids, weights, implementation = routing
-    return ALL_EXPERTS_FUNCTIONS[implementation](module, hidden_states, ids, weights)
+    return ALL_EXPERTS_FUNCTIONS[implementation](module, hidden_states, ids, weights, **adapters)
 
 
 def _switch(original: Callable[..., Any], model: Any, experts_implementation: Any) -> None:

@@ -11,7 +11,7 @@ from turnout._checkpoints.layers import check_gpt_oss
 from turnout._checkpoints.packing import Packing
 from turnout._checkpoints.safetensors import Entry, File
 from turnout.hf import _peft, _private
-from turnout.hf._forward import sharding_options
+from turnout.hf._forward import Lora, sharding_options
 from turnout.hf._quantizer import FrozenExpertsQuantizer
 from turnout.hf._weights import IMPLEMENTATION, wrap_parts
 from turnout.torch import Quantized, experts
@@ -24,10 +24,11 @@ class PackedExperts(nn.Module):
     """`GptOssExperts` with the checkpoint's own tensors as parameters. Codes and scales are frozen."""
 
     frozen_weights = _PROJECTIONS
+    is_transposed = True  # As the weights that it stands for are, which shapes an adapter.
 
     def __init__(self, dense: Any) -> None:
         super().__init__()
-        _peft.guard()
+        _peft.prepare()
         self.config, self.num_experts = dense.config, dense.num_experts
         self.alpha, self.limit = dense.alpha, dense.limit
         for name in _PROJECTIONS:
@@ -41,13 +42,25 @@ class PackedExperts(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _peft.guard()
+        _peft.prepare()
 
-    def _weight(self, name: str) -> Quantized:
+    def packed_weight(self, name: str) -> Quantized:
         codes, scales = getattr(self, f"{name}_blocks").flatten(-2), getattr(self, f"{name}_scales")
         return wrap_parts(Packing("mxfp4", (1, 32)), {"data": codes, "scale": scales})
 
-    def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> nn.Module:
+        from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+        with torch.device("meta"):
+            dense = GptOssExperts(self.config)
+        for name in _PROJECTIONS:
+            setattr(dense, name, nn.Parameter(self.packed_weight(name).mT.dequantize(dtype).mT.contiguous()))
+            setattr(dense, f"{name}_bias", getattr(self, f"{name}_bias"))
+        return dense.train(self.training)
+
+    def forward(
+        self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor, **adapters: Lora
+    ) -> Tensor:
         """[T, d] from tokens [T, d] and their choices [T, k]."""
         if (implementation := getattr(self.config, _private.IMPLEMENTATION)) != IMPLEMENTATION:
             raise ValueError(
@@ -55,10 +68,10 @@ class PackedExperts(nn.Module):
                 f"{implementation!r}. For any other, load the model again with that one"
             )
         x = autocast(hidden_states)
-        w_up, w_down = (self._weight(name) for name in _PROJECTIONS)
+        w_up, w_down = (self.packed_weight(name) for name in _PROJECTIONS)
         b_up, b_down = (getattr(self, f"{name}_bias").to(x.dtype) for name in _PROJECTIONS)
         gate = {"activation": "swiglu_oai", "interleaved": True, "alpha": self.alpha, "limit": self.limit}
-        gate |= sharding_options(self, w_down.shape[0], router_indices)
+        gate |= sharding_options(self, w_down.shape[0], router_indices) | adapters
         y = experts(x, router_indices, routing_weights, w_up, w_down, b_up=b_up, b_down=b_down, **gate)
         return y.to(hidden_states.dtype)
 
@@ -91,6 +104,12 @@ class PackedQuantizer(FrozenExpertsQuantizer):
                 if files:
                     check_gpt_oss(functools.partial(_find, stored, name, model.base_model_prefix))
                 model.set_submodule(name, PackedExperts(module))
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for name in [name for name, module in model.named_modules() if isinstance(module, PackedExperts)]:
+            model.set_submodule(name, model.get_submodule(name).dequantized(dtype))
+        vars(model).pop(_private.CONVERSIONS, None)  # The model saves in its usual form again.
+        return model
 
 
 _Stock: Any = _private.quantizers["mxfp4"]

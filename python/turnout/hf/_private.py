@@ -13,14 +13,13 @@ NAMES = {
     "WeightConverter": "transformers.core_model_loading:WeightConverter",
 }
 _LLAMA4 = "transformers.models.llama4.modeling_llama4:Llama4"
-# The functions that `wrap` takes. The last is PEFT's.
+# The functions that `wrap` takes.
 WRAPPED = {
     "choose_quantizer": ("transformers.modeling_utils", "get_hf_quantizer"),
     "load_state": ("transformers.modeling_utils", "convert_and_load_state_dict_in_model"),
     "llama4_block": (f"{_LLAMA4}TextMoe", "forward"),
     "llama4_experts": (f"{_LLAMA4}TextExperts", "forward"),
     "llama4_switch": (f"{_LLAMA4}PreTrainedModel", "set_experts_implementation"),
-    "inject_parameters": ("peft.tuners.tuners_utils:BaseTuner", "_inject_parameters"),
 }
 IMPLEMENTATION = "_experts_implementation"  # Of a configuration.
 INITIALIZED = "_is_hf_initialized"  # Of a parameter: it is not to be given random values.
@@ -28,10 +27,14 @@ CONVERSIONS = "_weight_conversions"  # Of a model: what `save_pretrained` undoes
 GATE, POST_NORM = "_apply_gate", "_apply_post_expert_norm"  # Methods of an experts module.
 
 
-@functools.cache
 def wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    wrap_attribute(*WRAPPED[name], wrapper)
+
+
+@functools.cache
+def wrap_attribute(path: str, attribute: str, wrapper: Callable[..., Any]) -> None:
     """Has a function call `wrapper(original, ...)` instead, where its host offers no extension point."""
-    owner, attribute = pkgutil.resolve_name(WRAPPED[name][0]), WRAPPED[name][1]
+    owner = pkgutil.resolve_name(path)
     original = getattr(owner, attribute)
 
     @functools.wraps(original)

@@ -71,7 +71,10 @@ def _fp8_weight(module: Any, name: str) -> Weight:
     """Of `FP8Experts`, into which transformers itself loads FP8, MXFP8 and DeepSeek-V4's MXFP4."""
     codes, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
     if nn.utils.parametrize.is_parametrized(module, name):
-        raise NotImplementedError(_peft.refusal(f"{type(module).__name__}.{name}"))
+        raise NotImplementedError(
+            f"turnout.hf: PEFT cannot adapt {type(module).__name__}.{name}, which is quantized, by itself. "
+            "Import turnout.peft before the adapter is made"
+        )
     is_fp4, block = codes.dtype == torch.int8, tuple(module.block_size or ())
     codes, scales = codes.detach().view(torch.uint8), scales.detach()
     count, rows, cols = codes.shape
@@ -94,13 +97,17 @@ def _fp8_weight(module: Any, name: str) -> Weight:
     return parts[0] if halves == 1 else (parts[0], parts[1])
 
 
+def is_fp8(module: Any, name: str) -> bool:
+    return hasattr(module, f"{name}_scale_inv") and getattr(module, name).element_size() == 1
+
+
 def weight_of(module: Any, name: str, traits: Traits) -> Weight:
     """[experts, in, out], with nothing copied."""
     if name in getattr(module, "frozen_weights", ()):
         return _packed_weight(module, name, module.frozen_weights[name])
-    w: Tensor = getattr(module, name)
-    if w.element_size() == 1 and hasattr(module, f"{name}_scale_inv"):
+    if is_fp8(module, name):
         return _fp8_weight(module, name)
+    w: Tensor = getattr(module, name)
     return w if traits.is_transposed else w.mT
 
 
@@ -124,7 +131,7 @@ def _require_turnout(module: Any, inputs: Any) -> None:
 
 
 def mark_packed(module: Any, config: Any, packings: dict[str, Packing]) -> None:
-    _peft.guard()
+    _peft.prepare()
     module.frozen_weights, module.config = packings, getattr(module, "config", config)
     module.packed_guard = module.register_forward_pre_hook(_require_turnout)
 

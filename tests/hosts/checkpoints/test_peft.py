@@ -1,21 +1,14 @@
 """PEFT, Trainer and accelerate on models whose experts run on turnout."""
 
-import copy
-import pkgutil
-
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 
 from tests.pytorch.hf_checkpoints import experts_weights, load, write_quantized
-from tests.pytorch.test_hf_models import assert_same_step, both_models
 from tests.pytorch.test_hf_mxfp4 import load_dequantized, write_checkpoint
-from tests.pytorch.test_hf_packed import BLOCK_FP8, fp8_experts
-from turnout.hf import TurnoutConfig, _private
-
-ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-REFUSAL = r"PEFT cannot adapt .*_proj, which is quantized"
+from tests.pytorch.test_hf_packed import BLOCK_FP8
+from turnout.hf import TurnoutConfig
 
 
 @pytest.fixture(params=["gpt_oss", "stored", "quantized", "quantized from fused tensors"])
@@ -30,38 +23,6 @@ def models(request, tmp_path):
         eager.save_pretrained(tmp_path / "plain", save_original_format=False)
     config = TurnoutConfig("nvfp4")
     return lambda **options: load(tmp_path / "plain", quantization_config=config, **options), eager
-
-
-def test_an_adapter_on_packed_experts_is_refused(models, tmp_path):
-    packed, plain = models
-    config = LoraConfig(target_modules=["q_proj"], **ON_EXPERTS)
-    get_peft_model(plain, copy.deepcopy(config)).save_pretrained(adapter := tmp_path / "adapter")
-    for attempt in (
-        lambda model: get_peft_model(model, copy.deepcopy(config)),
-        lambda model: model.add_adapter(copy.deepcopy(config)),
-        lambda model: PeftModel.from_pretrained(model, adapter),
-        lambda model: model.load_adapter(str(adapter)),
-    ):
-        with pytest.raises(NotImplementedError, match=REFUSAL):
-            attempt(packed())
-    owner, function = _private.WRAPPED["inject_parameters"]
-    assert getattr(pkgutil.resolve_name(owner), function).__wrapped__
-
-
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
-def test_targets_that_peft_turns_into_the_experts_are_refused(targets, tmp_path):
-    folder, eager = write_quantized(tmp_path, "deepseek", BLOCK_FP8)
-    adapted = get_peft_model(eager, LoraConfig(target_modules=copy.copy(targets)))
-    assert any("experts" in name and "lora" in name for name, _ in adapted.named_parameters())
-    with pytest.raises(NotImplementedError, match=REFUSAL):
-        get_peft_model(load(folder), LoraConfig(target_modules=targets))
-
-
-def test_an_adapter_on_transformers_fp8_experts_is_refused():
-    model = torch.nn.ModuleDict({"experts": fp8_experts("deepseek", 128)[0]})
-    adapted = get_peft_model(model, LoraConfig(target_modules=[], **ON_EXPERTS))
-    with pytest.raises(NotImplementedError, match=REFUSAL):
-        adapted.experts(torch.randn(3, 128), torch.zeros(3, 1).long(), torch.ones(3, 1))
 
 
 def test_an_adapter_elsewhere_trains_and_loads_again(models, tmp_path):
@@ -101,15 +62,3 @@ def test_a_device_map_with_a_layer_on_disk(models, tmp_path):
     )
     assert all(p.is_meta for p in split.model.layers[1].mlp.experts.parameters())
     assert torch.equal(split(tokens).logits, whole(tokens).logits)
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "llama4_text"])
-def test_an_adapter_on_plain_experts_trains_as_without_turnout(name):
-    models = []
-    for model in both_models(name, "cpu"):
-        torch.manual_seed(0)
-        models.append(
-            get_peft_model(model, LoraConfig(target_modules=[], init_lora_weights=False, **ON_EXPERTS))
-        )
-        model.requires_grad_()
-    assert_same_step(*models, "cpu")
