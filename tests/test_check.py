@@ -1,6 +1,7 @@
 """`turnout check`. Its workers import this file for the cases that go wrong."""
 
 import itertools
+import json
 import math
 import os
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 from turnout import _C
 from turnout._rules.batched import switches
+from turnout.bench.report import Report, Table
 from turnout.check import runner, worker
 from turnout.check.cases import all_cases
 from turnout.check.framework import Case, Floats, UnavailableError
@@ -160,6 +162,10 @@ def test_no_case_depends_on_the_last_bit_of_a_score():
             "gpu 0: B200, sm_100, 148 SMs, portable backend\ngpu 1: T4, sm_75, 40 SMs, no backend\n",
             (["portable"], 100),
         ),
+        (
+            "gpu 0: B200, sm_100, 148 SMs, portable backend\ngpu 0, large batches: cublaslt (never tested)\n",
+            (["cublaslt", "portable"], 100),
+        ),
         ("gpu 0: T4, sm_75, 40 SMs, no backend\n", "8.0 or later, got 7.5"),
         ("backends: hopper, portable, cpu\ngpus: none (no driver)\n", "no GPU to check: no driver"),
         ("backends: cpu (built without a CUDA toolkit)\n", "no GPU to check: built without a CUDA toolkit"),
@@ -182,3 +188,30 @@ def test_no_gpu_is_said_plainly(capsys, monkeypatch):
     assert main(["check"]) == 2
     message = capsys.readouterr().err
     assert all(text in message for text in ("needs a framework that runs on cuda: PyTorch", ", and JAX"))
+
+
+def test_check_and_bench_write_one_report(tmp_path, monkeypatch, capsys):
+    path = tmp_path / "report.json"
+    outcomes = [worker.Outcome("out", 0.0), worker.Outcome(crash="the process died")]
+    monkeypatch.setattr(runner, "all_cases", lambda: [case("fine"), case("killed")])
+    monkeypatch.setattr(runner, "_until_a_crash", lambda *job: outcomes)
+    measured = Report({"GPU": "none"}, [Table("fast", "Speed", ["ours"], rows={"a": [512.0]})])
+    monkeypatch.setitem(sys.modules, "turnout.bench.runner", SimpleNamespace(run=lambda *names: measured))
+    check = ["check", "--device", "cpu", "--report", str(path)]
+    assert [main(check), main(["bench", "--report", str(path)]), main(check)] == [1, 0, 1]
+
+    saved = json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert [(entry["case"], entry["passed"], entry["crash"]) for entry in saved["checks"]] == [
+        ("fine", True, None),
+        ("killed", False, "the process died"),
+    ]
+    assert saved["info"]["check"] == saved["info"]["bench"]
+    assert _C.info().splitlines()[0] in saved["info"]["check"]
+    assert os.path.dirname(_C.__file__) not in path.read_text()
+    assert Report.load(path) == measured
+
+    for other in ("notes", "[]", '{"info": {}}'):
+        path.write_text(other)
+        assert main(check) == 2
+        assert "is not a report" in capsys.readouterr().err
+        assert path.read_text() == other

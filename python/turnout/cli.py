@@ -1,20 +1,35 @@
 """The `turnout` command. A subcommand imports its frameworks only when it runs."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import platform
+import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from turnout import _C
+from turnout._cards import verify
 from turnout._quant.formats import FORMATS, RECIPES
+
+if TYPE_CHECKING:
+    from turnout.check.report import UserReport
 
 _PACKAGE = Path(_C.__file__).parent
 _OPTIONAL_PACKAGES = ("torch", "jax", "transformers", "peft", "matplotlib")
-_SWITCHES = ("CUDA_VISIBLE_DEVICES", "TURNOUT_CHECK", "TURNOUT_NATIVE_MXFP8", "TURNOUT_PORTABLE")
+_SWITCHES = (
+    "CUDA_VISIBLE_DEVICES",
+    "TURNOUT_CHECK",
+    "TURNOUT_CUBLASLT",
+    "TURNOUT_CUBLASLT_LIBRARY",
+    "TURNOUT_NATIVE_MXFP8",
+    "TURNOUT_PORTABLE",
+)
 
 
 def _output_file(text: str) -> Path:
@@ -54,34 +69,64 @@ def _recipes(text: str) -> list[str]:
     return names
 
 
-def _info(arguments: argparse.Namespace) -> int:
-    print(info := _C.info().rstrip())
+def _trials() -> Iterator[str]:
+    """Holds them, since the choice of backend depends on their verdicts."""
+    for gpu in re.findall(r"^gpu (\d+):", _C.info(), re.MULTILINE):
+        with warnings.catch_warnings(action="ignore"):
+            verdict = verify(int(gpu))
+        if verdict.warning or verdict.passed:
+            yield f"gpu {gpu}, trial: {verdict.warning or 'cuBLASLt agrees with the kernels of turnout'}"
+
+
+def _describe_machine() -> list[str]:
+    trials = list(_trials())
+    lines = [*(info := _C.info()).splitlines(), *trials]
     if "cuda runtime" in info and "no driver" not in info:
-        print(f"driver: {_driver_version()}")
-    print(f"python: {platform.python_version()} on {platform.platform()}")
-    print(f"package: {_PACKAGE}")
-    for package in _OPTIONAL_PACKAGES:
+        lines.append(f"driver: {_driver_version()}")
+    lines += [f"python: {platform.python_version()} on {platform.platform()}", f"package: {_PACKAGE}"]
+    for package in (*_OPTIONAL_PACKAGES, "nvidia-cublas"):
         try:
-            print(f"{package}: {importlib.metadata.version(package)}")
+            lines.append(f"{package}: {importlib.metadata.version(package)}")
         except importlib.metadata.PackageNotFoundError:
-            print(f"{package}: not installed")
-    for name, value in sorted(os.environ.items()):
-        if name in _SWITCHES:
-            print(f"{name}={value}")
+            lines.append(f"{package}: not installed")
+    return lines + [f"{name}={os.environ[name]}" for name in _SWITCHES if name in os.environ]
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    print(*_describe_machine(), sep="\n")
     return 0
+
+
+@contextlib.contextmanager
+def _reporting(arguments: argparse.Namespace) -> Iterator["UserReport"]:
+    """With --report, what the command has put into the report is saved however it ends."""
+    from turnout.check.report import UserReport
+
+    if not arguments.report:
+        yield UserReport({})
+        return
+    report = UserReport.open(arguments.report)
+    report.set_info(arguments.command, _describe_machine())
+    try:
+        yield report
+    finally:
+        report.save(arguments.report)
+        print(f"The report is in {arguments.report}.")
 
 
 def _check(arguments: argparse.Namespace) -> int:
     from turnout.check.framework import UnavailableError
     from turnout.check.runner import check
 
-    _info(arguments)
-    sys.stdout.flush()
-    try:
-        return check(arguments.device, arguments.framework)
-    except UnavailableError as error:
-        print(f"turnout check: {error}", file=sys.stderr)
-        return 2
+    with _reporting(arguments) as report:
+        _info(arguments)
+        sys.stdout.flush()
+        report.checks = []
+        try:
+            return check(arguments.device, arguments.framework, record=report.checks)
+        except UnavailableError as error:
+            print(f"turnout check: {error}", file=sys.stderr)
+            return 2
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -98,7 +143,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     else:
         from turnout.bench.runner import run
 
-        report = run(arguments.suites, arguments.json)
+        with _reporting(arguments) as whole:
+            whole.set_benchmarks(report := run(arguments.suites, arguments.json))
     print("", *report.thresholds, sep="\n")
     for name, reason in report.failures.items():
         print(f"FAIL {name}: {reason}")
@@ -156,6 +202,12 @@ def _add_demo_arguments(demo: argparse.ArgumentParser) -> None:
     demo.add_argument("--plot", type=_plot_file, default="demo.png", metavar="FILE", help="default: demo.png")
 
 
+def _add_report_argument(command: Any) -> None:
+    command.add_argument(
+        "--report", type=_output_file, metavar="FILE", help="add the results to a report, to send to us"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="turnout", description="The Mixture-of-Experts layer.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -170,6 +222,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda", help="cpu only tries the installation"
     )
+    _add_report_argument(check)
     check.set_defaults(run=_check)
 
     bench = commands.add_parser("bench", help="time turnout beside the peers that are installed")
@@ -177,7 +230,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--check", action="store_true", help="fail if a ratio misses its threshold")
     bench.add_argument("--json", type=_output_file, metavar="FILE", help="save the results")
     bench.add_argument("--plot", type=_plot_file, metavar="FILE", help="save a plot (.png, .svg or .pdf)")
-    bench.add_argument("--load", type=Path, metavar="FILE", help="take saved results instead of measuring")
+    source = bench.add_mutually_exclusive_group()
+    source.add_argument("--load", type=Path, metavar="FILE", help="take saved results instead of measuring")
+    _add_report_argument(source)
     bench.set_defaults(run=_bench)
 
     demo = commands.add_parser("demo", help="train a language model with turnout and with the stock experts")

@@ -193,6 +193,11 @@ def _quantized_product_cases() -> Iterator[Case]:
             name += ", forward"
         yield Case(name, partial(_grouped_gemm, recipe=recipe), inputs, tolerance, is_product=True)
 
+    # Blackwell's MXFP8 tensor cores take widths of whole blocks.
+    inputs = _grouped_inputs([257, 0, 63, 1, 130], 288, 160, "bfloat16")
+    function = partial(_grouped_gemm, recipe="mxfp8")
+    yield Case("grouped_gemm, mxfp8 recipe, whole blocks", function, inputs, tolerance, is_product=True)
+
 
 def _batched_cases() -> Iterator[Case]:
     for name, rows, recipe in [

@@ -1,11 +1,13 @@
 """Chooses a framework and backends, watches over the workers, and prints the report."""
 
 import importlib.util
+import math
 import multiprocessing
 import re
 import signal
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -14,6 +16,8 @@ from turnout import _C
 from turnout.check.cases import all_cases
 from turnout.check.framework import Case, UnavailableError
 from turnout.check.worker import Outcome, serve
+
+Record = list[dict[str, Any]]
 
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX"}
 PATIENCE_S = 120.0  # Long enough for a driver to compile the kernels for a new kind of card.
@@ -31,7 +35,8 @@ def _backends(device: str) -> tuple[list[str], int]:
         raise UnavailableError(f"there is no GPU to check: {reason[1] if reason else 'none is visible'}")
     if gpu[2] == "no":
         raise UnavailableError(f"the GPU must have compute capability 8.0 or later, got {int(gpu[1]) / 10}")
-    return ["hopper", "portable"] if gpu[2] == "hopper" else ["portable"], int(gpu[1])
+    fastest = re.search(r"^gpu 0, .*: (cublaslt) \(", info, re.MULTILINE)
+    return list(dict.fromkeys([fastest[1] if fastest else gpu[2], "portable"])), int(gpu[1])
 
 
 def _receive(connection: Connection, worker: BaseProcess) -> Any:
@@ -84,7 +89,13 @@ def _format(case: Case, outcome: Outcome) -> str:
     return f"{verdict:<5} {case.name:<46} {detail}"
 
 
-def _check_backend(framework: str, backend: str, cases: Sequence[Case]) -> list[Outcome]:
+def _as_record(framework: str, backend: str, case: Case, outcome: Outcome) -> dict[str, Any]:
+    """JSON has no infinity."""
+    fields = {"case": case.name, "backend": backend, "framework": framework, "passed": outcome.passed}
+    return fields | asdict(outcome) | {"error": outcome.error if math.isfinite(outcome.error) else None}
+
+
+def _check_backend(framework: str, backend: str, cases: Sequence[Case], record: Record) -> list[Outcome]:
     """Prints each outcome as it comes. A new worker takes over after a crash."""
     outcomes: list[Outcome] = []
     while (
@@ -96,6 +107,7 @@ def _check_backend(framework: str, backend: str, cases: Sequence[Case]) -> list[
                     against = "itself on one thread" if backend == "cpu" else "the CPU's"
                     print(f"\nThe {backend} backend against {against}, through {FRAMEWORKS[framework]}:")
                 print(_format(cases[len(outcomes)], outcome), flush=True)
+                record.append(_as_record(framework, backend, cases[len(outcomes)], outcome))
                 outcomes.append(outcome)
         except UnavailableError as error:
             if not outcomes:
@@ -107,23 +119,30 @@ def _check_backend(framework: str, backend: str, cases: Sequence[Case]) -> list[
     return outcomes
 
 
-def _check_with(framework: str, backends: list[str], cases: Sequence[Case], skipped: Sequence[Case]) -> int:
+def _check_with(
+    framework: str, backends: list[str], cases: Sequence[Case], skipped: Sequence[Case], record: Record
+) -> int:
     start = time.monotonic()
     passed = total = 0
     for backend in backends:
         chosen = [case for case in cases if backend == backends[0] or case.is_product]
         total += len(chosen)
-        passed += sum(outcome.passed for outcome in _check_backend(framework, backend, chosen))
+        passed += sum(outcome.passed for outcome in _check_backend(framework, backend, chosen, record))
     for case in skipped:
         print(f"skip  {case.name:<46} needs a Blackwell GPU of compute capability 10.x")
     print(f"\n{passed} of {total} cases passed in {time.monotonic() - start:.0f} s.")
     return 0 if passed == total else 1
 
 
-def check(device: str = "cuda", framework: str | None = None, cases: Sequence[Case] | None = None) -> int:
+def check(
+    device: str = "cuda",
+    framework: str | None = None,
+    cases: Sequence[Case] | None = None,
+    record: Record | None = None,
+) -> int:
     """Runs the cases through the first framework that reaches the device, and returns the exit status.
 
-    Raises UnavailableError if there is no such device or framework.
+    Each outcome is appended to `record`. Raises UnavailableError if there is no such device or framework.
     """
     backends, capability = _backends(device)
     cases = cases or all_cases()
@@ -135,7 +154,7 @@ def check(device: str = "cuda", framework: str | None = None, cases: Sequence[Ca
             reasons.append(f"{FRAMEWORKS[name]} is not installed")
             continue
         try:
-            return _check_with(name, backends, cases, skipped)
+            return _check_with(name, backends, cases, skipped, [] if record is None else record)
         except UnavailableError as error:
             reasons.append(str(error))
     raise UnavailableError(f"this needs a framework that runs on {device}: {', and '.join(reasons)}")
