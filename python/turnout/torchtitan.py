@@ -19,6 +19,7 @@ from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 
 from turnout._rules.options import check_recipe
 from turnout.torch import experts, grouped_gemm, sorted_experts
+from turnout.torch._framework_product import is_large, lacks_cublaslt
 
 __all__ = ["TurnoutExperts", "routed_experts"]
 
@@ -72,6 +73,9 @@ class TurnoutExperts(RoutedExperts):  # type: ignore[misc]
         padding_mask_T: Tensor | None = None,
     ) -> Any:
         """Padding is computed like any token, as in torchtitan's own experts."""
+        if self._is_slower_than_stock(topk_expert_ids_TK, num_local_tokens_per_expert_E.shape[0]):
+            routing = topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E
+            return super().forward(x_TD, *routing, padding_mask_T=padding_mask_T)
         if self._only_sorts() and self._activation is not None and self.output_postprocess is None:
             return self._region(self._of_tokens, x_TD, topk_expert_ids_TK, topk_scores_TK)
         rows, sizes, metadata = self.token_dispatcher.dispatch(
@@ -83,6 +87,11 @@ class TurnoutExperts(RoutedExperts):  # type: ignore[misc]
                 remat.recompute_needs_tensor(rows)
                 rows = self.output_postprocess(rows)
         return self.token_dispatcher.combine(rows, metadata, x_TD)
+
+    def _is_slower_than_stock(self, ids: Tensor, num_experts: int) -> bool:
+        if self.recipe is not None or is_in_batch_invariant_mode():
+            return False
+        return bool(lacks_cublaslt(ids.device)) and is_large(ids.numel(), num_experts)
 
     def _only_sorts(self) -> bool:
         """Whether the dispatcher has nothing to exchange, so that `experts` can gather and combine itself."""

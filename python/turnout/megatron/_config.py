@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from megatron.core.activations import quick_gelu, squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu as fused_quick_gelu
+from torch import Tensor
 
 from turnout.te._unsupported import require
 
@@ -68,6 +69,16 @@ def activation_options(config: Any) -> dict[str, Any]:
         limit = config.activation_func_clamp_value
         options["limit"] = math.inf if limit is None and activation == "swiglu_oai" else limit
     return options
+
+
+def activate(config: Any, hidden: Tensor) -> Any:
+    """The same activation in plain PyTorch."""
+    if not config.gated_linear_unit:
+        return config.activation_func(hidden)
+    gate, up = hidden.chunk(2, -1)
+    if (limit := config.activation_func_clamp_value) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return config.activation_func(gate) * (up + config.glu_linear_offset if config.glu_linear_offset else up)
 
 
 def recipe_of(config: Any) -> str | None:

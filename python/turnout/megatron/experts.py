@@ -16,9 +16,11 @@ from turnout.megatron._delay import Pending, with_delayed_parameters
 from turnout.megatron._shards import Shards
 from turnout.te.pytorch._main_grad import into_main_grad, is_under_megatron_fsdp
 from turnout.torch import sorted_experts
+from turnout.torch._framework_product import framework_grouped_gemm, prefers_framework
 
 _NAME = "turnout.megatron.Experts"
 _LINEARS = ("linear_fc1", "linear_fc2")
+_Linear = tuple[Tensor, Tensor | None]  # A weight [E, in, out] and its bias.
 
 
 class _Projection(nn.Module):
@@ -150,6 +152,8 @@ class Experts(MegatronModule):  # type: ignore[misc]
         if b_down is not None and (ranks := self.tp_group.size()) > 1:
             # The dispatcher sums the ranks' results, but nothing sums their copies' gradients.
             b_down = b_down.detach() / ranks + (b_down - b_down.detach())
+        if self.recipe is None and prefers_framework(rows, rows.shape[0], w_up.mT, w_down.mT):
+            return self._on_framework(rows, sizes, probs[:, None], (w_up.mT, b_up), (w_down.mT, b_down))
         out: Tensor = sorted_experts(
             rows,
             sizes,
@@ -164,6 +168,13 @@ class Experts(MegatronModule):  # type: ignore[misc]
             **self._activation,
         )
         return out
+
+    def _on_framework(self, rows: Tensor, sizes: Tensor, probs: Tensor, up: _Linear, down: _Linear) -> Tensor:
+        if weighs_inputs := self.config.moe_apply_probs_on_input:
+            rows = (rows * probs).to(rows.dtype)
+        hidden = _config.activate(self.config, framework_grouped_gemm(rows, up[0], sizes, bias=up[1]))
+        out = framework_grouped_gemm(hidden, down[0], sizes, bias=down[1])
+        return out if weighs_inputs else (out * probs).to(out.dtype)
 
     @staticmethod
     def _gates_first(interleaved: Tensor, run_length: int) -> Tensor:

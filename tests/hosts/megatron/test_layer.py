@@ -1,6 +1,7 @@
 """turnout's modules in Megatron-Core's `MoELayer` on four gloo ranks, against Megatron's own."""
 
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -59,9 +60,23 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_results_and_gradients_are_megatrons(ranks, name):
-    got, want = (ranks.run(call, "one_pass", turnout, ep=2, **LAYERS[name]) for turnout in ({}, None))
+def on_pytorchs_product(*args, **kwargs):
+    """As on a Blackwell card with no usable cuBLASLt."""
+    importlib.import_module("tests.hosts.megatron.jobs")
+    module = importlib.import_module("turnout.megatron.experts")
+    with mock.patch.multiple(module, prefers_framework=lambda *operands: True, sorted_experts=None):
+        return call(*args, **kwargs)
+
+
+ON_PYTORCHS_PRODUCT = ["gpt-oss", "squared_relu", "llama4", "a rank with no rows"]
+
+
+@pytest.mark.parametrize(
+    ("name", "caller"),
+    [*((name, call) for name in LAYERS), *((name, on_pytorchs_product) for name in ON_PYTORCHS_PRODUCT)],
+)
+def test_results_and_gradients_are_megatrons(ranks, name, caller):
+    got, want = (ranks.run(caller, "one_pass", turnout, ep=2, **LAYERS[name]) for turnout in ({}, None))
     for ours, theirs in zip(got, want, strict=True):
         assert ours.keys() == theirs.keys()
         for key, value in theirs.items():

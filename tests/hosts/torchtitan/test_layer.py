@@ -135,3 +135,12 @@ def test_what_would_be_ignored_is_refused():
         routed_experts(OtherConfig(w13=plain.w13, w2=plain.w2, token_dispatcher=plain.token_dispatcher))
     with pytest.raises(ValueError, match=r"recipe must be .* got 'fp7'"):
         routed_experts(plain, recipe="fp7")
+
+
+def test_large_batches_stay_torchtitans_on_a_blackwell_without_cublaslt(monkeypatch):
+    monkeypatch.setattr("turnout.torchtitan.lacks_cublaslt", lambda device: True)
+    stock, ours = build(stock_config()), build(routed_experts(stock_config()))
+    x, scores, ids, counts = inputs()
+    assert not torch.equal(ours(x, scores, ids, counts), stock(x, scores, ids, counts))
+    large = x.repeat(6, 1), scores.repeat(6, 1), ids.repeat(6, 1), 6 * counts
+    assert all(map(torch.equal, both_passes(ours, *large), both_passes(stock, *large)))
