@@ -30,6 +30,12 @@ __device__ __forceinline__ void st_shared_v2(uint32_t address, float2 value) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(value.x), "f"(value.y) : "memory");
 }
 
+__device__ __forceinline__ uint64_t mul_wide(uint32_t row, uint32_t row_bytes) {
+  uint64_t offset;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(offset) : "r"(row), "r"(row_bytes));
+  return offset;
+}
+
 __device__ __forceinline__ const void* mad_wide(uint32_t row, uint32_t row_bytes, const void* start) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(row), "r"(row_bytes));
   return start;
@@ -44,7 +50,17 @@ __device__ __forceinline__ void cp_async_or_zero(uint32_t target, const void* so
       : "memory");
 }
 
-// These three take a predicate where the compiler would branch.
+// These take a predicate where the compiler would branch.
+template <bool kShortFetch = false>  // KNOB
+__device__ __forceinline__ void cp_async_or_zero_if(bool condition, uint32_t target, const void* source,
+                                                    bool exists) {
+  asm volatile(
+      "{ .reg .pred p, zero; setp.ne.u32 p, %3, 0; setp.eq.u32 zero, %2, 0; "
+      "@p cp.async.cg.shared.global.L2::%4B [%0], [%1], 16, zero; }" ::"r"(target),
+      "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{condition}), "n"(kShortFetch ? 128 : 256)
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_l2_if(bool condition, const void* address) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
                "r"(uint32_t{condition}));

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/floats.h"
+#include "core/narrow_floats.h"
 
 namespace turnout::ptx {
 
@@ -33,6 +34,17 @@ __device__ __forceinline__ void mma_m16n8k8(float (&accumulators)[4], const uint
       "{%0, %1, %2, %3};"
       : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with a [16, 32] and b [32, 8] in FP8, from sm_89 on.
+template <typename A, typename B>
+__device__ __forceinline__ void mma_m16n8k32(float (&accumulators)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e%10m%11.e%12m%13.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "n"(7 - A::kMantissaBits),
+        "n"(A::kMantissaBits), "n"(7 - B::kMantissaBits), "n"(B::kMantissaBits));
 }
 
 // Rounds the bits of a float32. The tensor cores would cut them off.

@@ -19,10 +19,26 @@ struct GroupItem {
   int index;  // among the group's items
 };
 
+// What lies before the groups that a walk holds.
+struct WalkMark {
+  int groups;
+  int items;
+};
+
 template <typename Work>
 class GroupWalk {
  public:
   __device__ __forceinline__ explicit GroupWalk(const Work& work) : work_(work) { load_groups(); }
+
+  // Goes on from where another stood, which need not have been kept in registers meanwhile.
+  __device__ __forceinline__ GroupWalk(const Work& work, WalkMark mark)
+      : work_(work), first_(mark.groups), items_end_(mark.items) {
+    load_groups();
+  }
+
+  __device__ __forceinline__ WalkMark mark() const {
+    return {first_, __shfl_sync(kAllLanes, items_end_ - work_.count_items(span_), 0)};
+  }
 
   __device__ __forceinline__ const Work& work() const { return work_; }
 
@@ -81,6 +97,20 @@ class TileCounter {
       body(walk.locate(item));
     items_before_ += walk.items_seen();
   }
+
+  // The same in steps, for a warp that has other work in between: take() until it fails, and draw_next()
+  // after each item.
+  template <typename Work>
+  __device__ __forceinline__ bool take(GroupWalk<Work>& walk, GroupItem& taken) {
+    const int item = uniform(drawn_) - items_before_;
+    if (!walk.reach(item)) {
+      items_before_ += walk.items_seen();
+      return false;
+    }
+    taken = walk.locate(item);
+    return true;
+  }
+  __device__ __forceinline__ void draw_next() { drawn_ = draw(); }
 
   // After the last product. Whoever made the last draw of all resets the counter for the next kernel.
   __device__ __forceinline__ void retire() const {

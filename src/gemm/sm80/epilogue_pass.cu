@@ -2,6 +2,8 @@
 //
 // Half a warp takes a strip of a row: kRuns runs of kDotColumns output columns, of which each thread has one
 // octet. A thread starts all its loads before it uses any, which keeps enough bytes in flight.
+#include "cuda/device.h"
+#include "cuda/launch.h"
 #include "cuda/ptx/grid.cuh"
 #include "gemm/sm80/backend.h"
 #include "gemm/sm80/epilogues.cuh"
@@ -53,7 +55,8 @@ __device__ __forceinline__ void differentiate_strip(const Problem& product, int6
     const int64_t col = first_col + i * kDotColumns;
     // The threads of a run stay together for its dot product.
     if (col - col % kDotColumns >= product.a.matrix().cols) break;
-    differentiate_octet<T>(product, row, col, weight, grads[i].floats(), saved[i]);
+    const float dot = differentiate_octet<T>(product, row, col, weight, grads[i].floats(), saved[i]);
+    store_dot(product, row, col, dot, true, 0xFFFFU << (lane_index() & kStripThreads));
   }
 }
 
@@ -66,9 +69,10 @@ __device__ __forceinline__ void weigh_strip(const Problem& product, int64_t row,
     const int64_t col = first_col + i * kDotColumns;
     loaded[i] = load_octet<T>(stored, row, col, octet_count(col, stored.cols));
   }
+  const float weight = product.slots.weight(row);
 #pragma unroll
   for (int i = 0; i < kRuns; ++i)
-    weigh_octet<T>(product, row, first_col + i * kDotColumns, loaded[i].floats());
+    weigh_octet<T>(product, row, first_col + i * kDotColumns, weight, loaded[i].floats());
 }
 
 // Whether every row between the groups' first and last is in one of them. A whole warp calls this.

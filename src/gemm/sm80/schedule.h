@@ -1,6 +1,7 @@
 // The order in which the portable kernels take their work.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "gemm/groups.h"
@@ -35,16 +36,32 @@ class WorkCursor {
   int64_t end_ = 0;
 };
 
+// Divides numbers below 2^31 with one multiplication, as Granlund and Montgomery do.
+class Divisor {
+ public:
+  explicit Divisor(int32_t divisor)
+      : shift_(31 + std::bit_width(static_cast<uint32_t>(divisor - 1))),
+        factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
+
+  TURNOUT_HOST_DEVICE uint32_t divide(uint32_t value) const {
+    return static_cast<uint32_t>(uint64_t{value} * factor_ >> shift_);
+  }
+
+ private:
+  int shift_;
+  uint32_t factor_;
+};
+
 struct TilePosition {
   int32_t row;
   int32_t col;
 };
 
 // Tiles go column by column within bands of rows, so that those in flight share their operands in L2.
-TURNOUT_HOST_DEVICE TilePosition tile_at(int64_t index, int32_t rows, int32_t cols) {
+TURNOUT_HOST_DEVICE TilePosition tile_at(uint32_t index, int32_t rows, int32_t cols) {
   constexpr int32_t kBandRows = 16;
-  const auto band_first = static_cast<int32_t>(index / (int64_t{kBandRows} * cols)) * kBandRows;
-  const auto in_band = static_cast<int32_t>(index - int64_t{band_first} * cols);
+  const auto band_first = static_cast<int32_t>(index / kBandRows / cols) * kBandRows;
+  const auto in_band = static_cast<int32_t>(index - band_first * cols);
   const int32_t band_rows = min_of(kBandRows, rows - band_first);
   return {band_first + in_band % band_rows, in_band / band_rows};
 }

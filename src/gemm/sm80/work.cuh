@@ -1,105 +1,230 @@
-// How the tiles of a product are dealt to the teams: in turn, those of the largest groups first.
+// A product's tiles, and how they are dealt to the blocks.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/device.h"
+#include "cuda/launch.h"
+#include "cuda/ptx/block.cuh"
+#include "gemm/device/scheduler.cuh"
 #include "gemm/sm80/schedule.h"
-#include "gemm/sm80/tile.cuh"
+#include "gemm/sm80/terms.h"
+#include "gemm/sm80/tiling.h"
 
 namespace turnout::gemm::sm80 {
 
-struct RowTile {
+// A part of the sum.
+struct Depth {
+  int32_t begin;
+  int32_t count;
+};
+
+__device__ __forceinline__ Depth whole_depth(const Term& by_line) {
+  return {0, static_cast<int32_t>(by_line.left.runs.first.cols)};
+}
+
+struct Tile {
   int32_t group;
-  Lines rows;
-  int64_t first_col;  // among the output columns
+  int32_t first_row;
+  int32_t rows;        // none after a block's last tile
+  int32_t first_line;  // of the right operand
+  Depth depth;         // of the first term
 };
 
-// The tiles of a product with one output row for each row of a group.
-class RowWork {
- public:
-  RowWork(const GroupTable& groups, int64_t width, int tile_width)
-      : groups_(groups),
-        tile_width_(tile_width),
-        tile_cols_(static_cast<int32_t>(ceil_div<int64_t>(width, tile_width))) {}
+using turnout::uniform;
+__device__ __forceinline__ Tile uniform(const Tile& tile) {
+  return {uniform(tile.group),
+          uniform(tile.first_row),
+          uniform(tile.rows),
+          uniform(tile.first_line),
+          {uniform(tile.depth.begin), uniform(tile.depth.count)}};
+}
 
-  cuda::LaunchShape launch_shape() const {
-    const int64_t most_tile_rows = groups_.rows / kTileSide + min_of(groups_.count, groups_.rows);
-    return TileTeam::launch_shape(most_tile_rows * tile_cols_);
+struct Params {
+  Problem product;
+  Terms terms;
+  Divisor slots_per_token;
+  int32_t line_step;  // from one column of tiles to the next
+  int32_t tile_cols;
+};
+
+// What a block multiplies at one go.
+struct Job {
+  const Params& params;
+  const Term& term;
+  Tile tile;
+  Depth depth;
+
+  __device__ __forceinline__ Job(const Params& params, const Tile& shared_tile, int index = 0)
+      : params(params),
+        term(params.terms.all[index]),
+        tile(uniform(shared_tile)),
+        depth(index == 0 ? tile.depth : whole_depth(term)) {}
+
+  __device__ __forceinline__ uint32_t slot(uint32_t row) const { return params.product.slots.order[row]; }
+  __device__ __forceinline__ uint32_t token_of(uint32_t slot) const {
+    return params.slots_per_token.divide(slot);
+  }
+};
+
+template <typename Shape>
+struct TileMemory {
+  alignas(128) char stages[Shape::kStages][Shape::kStageBytes];
+  float values[2][kTileThreads];  // one for each row or column: scales, biases and routing weights
+  Tile tiles[2];                  // a block's tiles take turns here
+  WalkMark mark;
+};
+static_assert(sizeof(TileMemory<WideTile>) <= 99 << 10 && sizeof(TileMemory<NarrowTile>) <= 99 << 10 &&
+                  sizeof(TileMemory<ScaledTile>) <= 99 << 10,
+              "sm_86, sm_89 and sm_120 give a block 99 KiB");
+
+template <typename Shape>
+__device__ __forceinline__ TileMemory<Shape>& tile_memory() {
+  extern __shared__ __align__(128) uint4 block_memory[];
+  return *reinterpret_cast<TileMemory<Shape>*>(block_memory);
+}
+
+// Unlike __syncthreads(), warps may reach it in different loops.
+__device__ __forceinline__ void sync_block() { ptx::bar_sync<1, kTileThreads>(); }
+
+// For a GroupWalk. A wgrad has tiles for empty groups too, unless it accumulates.
+template <typename Shape>
+struct TileGrid {
+  const Params& params;
+
+  __device__ __forceinline__ bool is_wgrad() const { return params.product.kind == Kind::kWgrad; }
+
+  __device__ __forceinline__ GroupSpan span_at(int index) const {
+    const GroupTable& groups = params.product.groups;
+    return index < groups.count ? groups.spans[index] : GroupSpan{-1, 0, 0};
   }
 
-  // Calls compute(RowTile) for this team's tiles.
-  template <typename Compute>
-  __device__ __forceinline__ void for_each_tile(Compute&& compute) const {
-    const auto tiles_of = [&](GroupSpan span) {
-      return int64_t{ceil_div(span.rows, kTileSide)} * tile_cols_;
-    };
-    WorkCursor cursor(groups_.spans, groups_.summary->occupied);
-    for (int64_t item = TileTeam::index(); cursor.seek(item, tiles_of); item += TileTeam::count()) {
-      const GroupSpan span = cursor.span();
-      const auto [row, col] =
-          tile_at(cursor.place(item, tiles_of(span)), ceil_div(span.rows, kTileSide), tile_cols_);
-      const Lines rows{span.begin + row * kTileSide, span.rows - row * kTileSide};
-      compute(RowTile{span.group, rows, int64_t{col} * tile_width_});
+  __device__ __forceinline__ bool ends_with(int index, int rows) const {
+    return is_wgrad() ? index + 1 >= params.product.groups.count : rows == 0;
+  }
+
+  __device__ __forceinline__ int height(const GroupSpan& span) const {
+    if (!is_wgrad()) return span.rows;
+    const bool skipped = span.group < 0 || (span.rows == 0 && params.product.epilogue.accumulate);
+    return skipped ? 0 : static_cast<int>(params.product.out.matrix().rows);
+  }
+
+  __device__ __forceinline__ int tile_rows(const GroupSpan& span) const {
+    return static_cast<int>(ceil_div<uint32_t>(height(span), Shape::kRows));
+  }
+  __device__ __forceinline__ int count_items(const GroupSpan& span) const {
+    return tile_rows(span) * params.tile_cols;
+  }
+
+  __device__ __forceinline__ Tile tile_of(const GroupItem& item) const {
+    const GroupSpan& span = item.span;
+    const TilePosition place = tile_at(item.index, tile_rows(span), params.tile_cols);
+    const int row = place.row * Shape::kRows;
+    Tile tile{span.group, row, min(height(span) - row, Shape::kRows), place.col * params.line_step};
+    if (is_wgrad()) {
+      const int32_t* first_blocks = params.product.first_blocks;
+      const bool padded = first_blocks != nullptr && span.rows > 0;
+      tile.depth = {padded ? kScaleBlock * first_blocks[span.group] : span.begin, span.rows};
+    } else {
+      tile.first_row += span.begin;
+      tile.depth = whole_depth(params.terms.all[0]);
     }
+    return tile;
   }
-
-  // A warp takes a row at a time.
-  __device__ __forceinline__ void zero_other_rows(const Matrix& out) const {
-    const GroupSummary summary = *groups_.summary;
-    for (int64_t i = TileTeam::index() * TileTeam::kWarps + TileTeam::warp();
-         i < summary.other_rows(out.rows); i += TileTeam::count() * TileTeam::kWarps) {
-#pragma unroll 1
-      for (int64_t col = TileTeam::lane() * kOctet; col < out.cols; col += kWarpSize * kOctet) {
-        store_floats(out, summary.other_row(i), col, octet_count(col, out.cols), {});
-      }
-    }
-  }
-
- private:
-  GroupTable groups_;
-  int32_t tile_width_;
-  int32_t tile_cols_;
 };
 
-struct GroupTile {
-  GroupSpan span;
-  Lines rows;
-  Lines cols;
+// The same, but the compiler cannot tell. Otherwise it works out all that follows from them before the first
+// tile, and keeps that in registers which the main loop needs.
+__device__ __forceinline__ const Params& anew(const Params& params) {
+  return (&params)[ptx::volatile_zero()];
+}
+
+// For one warp: turns what it has drawn into a tile.
+template <typename Shape>
+__device__ __forceinline__ void deal_tile(const Params& params, TileCounter& counter, WalkMark mark,
+                                          Tile& tile) {
+  GroupWalk walk(TileGrid<Shape>{params}, mark);
+  GroupItem item;
+  Tile dealt{};
+  if (counter.take(walk, item)) {
+    dealt = walk.work().tile_of(item);
+  } else {
+    counter.retire();
+  }
+  mark = walk.mark();
+  __syncwarp();
+  if (lane_index() == 0) {
+    tile = dealt;
+    tile_memory<Shape>().mark = mark;
+  }
+}
+
+// A block starts with the tile of its own index. Its first warp draws each further one while the block
+// finishes the tile two before, which hides the counter's latency. For each tile it calls:
+//
+//   start(params, tile)                           which starts the first copies, and returns their loader
+//   multiply(params, tile, loader, accumulators)  which ends with a barrier
+//   finish(product, tile, accumulators)           which has a barrier, and follows the next tile's start()
+//
+// The first two get the tile in shared memory, so that it takes no registers while they multiply.
+template <typename Shape, typename Accumulators, typename Start, typename Multiply, typename Finish>
+__device__ __forceinline__ void for_each_tile(const Params& params, Start&& start, Multiply&& multiply,
+                                              Finish&& finish) {
+  auto& tiles = tile_memory<Shape>().tiles;
+  const auto deals = [] { return uniform(warp_index()) == 0; };
+  if (deals()) {
+    TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
+    deal_tile<Shape>(params, counter, {}, tiles[0]);
+  }
+  sync_block();
+  Accumulators accumulators;
+  for (int count = 0;; ++count) {
+    const Tile& tile = tiles[count % 2];
+    const bool exists = uniform(tile.rows) > 0;
+    auto loader = start(anew(params), tile);
+    TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
+    if (exists && deals()) counter.draw_next();
+    if (count > 0) finish(anew(params).product, uniform(tiles[1 - count % 2]), accumulators);
+    if (!exists) break;
+    if (deals()) deal_tile<Shape>(anew(params), counter, tile_memory<Shape>().mark, tiles[1 - count % 2]);
+    accumulators = {};
+    multiply(anew(params), tile, loader, accumulators);
+  }
+}
+
+// The groups that have a result, and the likely rows of each.
+struct Results {
+  int64_t count;
+  int64_t rows;
 };
 
-// The tiles of a product with one matrix for each group. One that accumulates leaves out the empty groups.
-class GroupWork {
- public:
-  GroupWork(const GroupTable& groups, const Matrix& out, bool accumulate)
-      : groups_(groups),
-        rows_(static_cast<int32_t>(out.rows)),
-        cols_(static_cast<int32_t>(out.cols)),
-        accumulate_(accumulate) {}
+inline Results results_of(const Problem& product) {
+  const GroupTable& groups = product.groups;
+  if (product.kind == Kind::kWgrad) return {groups.count, product.out.matrix().rows};
+  const int64_t occupied = clamp<int64_t>(groups.likely_rows(), 1, max_of(groups.count, 1));
+  return {occupied, ceil_div(groups.likely_rows(), occupied)};
+}
 
-  cuda::LaunchShape launch_shape() const { return TileTeam::launch_shape(groups_.count * tiles_per_group()); }
+inline bool takes_narrow_tiles(const Problem& product) {
+  if (const char* knob = getenv("SM80_NARROW")) return knob[0] == '1';  // KNOB
+  const Results results = results_of(product);
+  return takes_narrow_tiles(results.count, results.rows, product.product_width(), cuda::usable_sms());
+}
 
-  // Calls compute(GroupTile) for this team's tiles.
-  template <typename Compute>
-  __device__ __forceinline__ void for_each_tile(Compute&& compute) const {
-    const int32_t groups = accumulate_ ? groups_.summary->occupied : groups_.count;
-    const int64_t tiles = tiles_per_group();
-    for (int64_t item = TileTeam::index(); item < groups * tiles; item += TileTeam::count()) {
-      const auto [row, col] = tile_at(item % tiles, ceil_div(rows_, kTileSide), ceil_div(cols_, kTileSide));
-      compute(GroupTile{groups_.spans[item / tiles],
-                        {row * kTileSide, rows_ - row * kTileSide},
-                        {col * kTileSide, cols_ - col * kTileSide}});
-    }
-  }
-
- private:
-  TURNOUT_HOST_DEVICE int64_t tiles_per_group() const {
-    return int64_t{ceil_div(rows_, kTileSide)} * ceil_div(cols_, kTileSide);
-  }
-
-  GroupTable groups_;
-  int32_t rows_;
-  int32_t cols_;
-  bool accumulate_;
-};
+template <typename Shape>
+void launch_tiles(void (*kernel)(Params), void* stream, const Problem& product) {
+  const GroupTable& groups = product.groups;
+  const int64_t tile_cols = ceil_div<int64_t>(product.product_width(), Shape::kCols);
+  const int64_t most_tile_rows =
+      product.kind == Kind::kWgrad ? groups.count * ceil_div<int64_t>(product.out.matrix().rows, Shape::kRows)
+                                   : groups.rows / Shape::kRows + min_of(groups.count, groups.rows);
+  cuda::launch(kernel,
+               {.blocks = clamp<int64_t>(most_tile_rows * tile_cols, 1, cuda::usable_sms()),
+                .threads = kTileThreads,
+                .shared_bytes = sizeof(TileMemory<Shape>)},
+               stream,
+               {product, terms_of(product, Shape::kHalfCols), Divisor(max_of(product.slots.k, 1)),
+                pairs_halves(product) ? Shape::kHalfCols : Shape::kCols, static_cast<int32_t>(tile_cols)});
+}
 
 }  // namespace turnout::gemm::sm80
