@@ -129,6 +129,16 @@ def test_lora_saves_the_adapter_that_it_trained(kind, demo, tmp_path):
     assert "adapter exists already" in output
 
 
+def test_lora_on_a_gpu(demo, gpu, tmp_path):
+    (tmp_path / "text.txt").write_text("the train takes the left track " * 900)
+    save_tokenizer(write_checkpoint(tmp_path))
+    flags = ["--model", str(tmp_path), "--lora", "2", "--steps", "10", "--adapter", str(tmp_path / "adapter")]
+    status, output = demo(*flags, "--device", "cuda")
+    before, after = map(float, re.search(r"loss went from (\S+) to (\S+)\.\n", output).groups())
+    assert status == 0
+    assert after < before
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -107,15 +107,18 @@ def test_the_manual_lists_every_model():
     assert not {model for model in found if f"`{model}`" not in listed}
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_every_class_matches_its_eager_result(name, device):
+def build_or_skip(name):
     try:
-        module = build(name)
+        return build(name)
     except (AttributeError, TypeError):
         if f"`{CLASSES[name].split('.')[2]}`" in MANUAL_PAGE.read_text("utf-8"):
             raise
         pytest.skip("a model newer than the manual's list, which SmallConfig cannot configure yet")
-    assert_matches(module, "eager", device)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_class_matches_its_eager_result(name, device):
+    assert_matches(build_or_skip(name), "eager", device)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,10 @@ from tests.pytorch.peft_models import (
     tokens_on,
     trainable,
 )
+from tests.pytorch.test_hf_experts import CLASSES, assert_matches, build, build_or_skip
 from tests.pytorch.test_hf_packed import fp8_experts
 from turnout.hf import TurnoutConfig, _forward
+from turnout.hf._weights import traits_of
 from turnout.peft import _private
 
 MAIN_KINDS = ["qwen3_moe", "qwen3_moe in nvfp4", "stored gpt_oss"]
@@ -99,6 +101,40 @@ def test_a_gate_that_is_not_fused(kind, checkpoints, device):
         for layer in model.base_model.model.model.layers:
             layer.mlp.experts.get_base_layer().act_fn = torch.nn.Tanh()
     assert_alike(*models, device)
+
+
+def with_adapter(module):
+    targets = [f"experts.{name}" for name in traits_of(module).names]
+    model = adapted(torch.nn.ModuleDict({"experts": module}), target_modules=[], target_parameters=targets)
+    model.experts.config = module.config
+    return model.experts.requires_grad_()
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_experts_class(name):
+    assert_matches(with_adapter(build_or_skip(name)), "eager")
+
+
+def test_a_subclass_cannot_drop_the_adapter(checkpoints):
+    def override_forward(module):
+        class Experts(type(module)):
+            def forward(self, x, ids, weights, **ignored):
+                return super().forward(x, ids, weights)
+
+        module.__class__ = Experts
+        return module
+
+    assert_matches(with_adapter(override_forward(build("Qwen3MoeExperts"))), "eager")
+    override_forward((packed := checkpoints("qwen3_moe in nvfp4").ours()).model.layers[0].mlp.experts)
+    with pytest.raises(NotImplementedError, match="overrides forward, so its packed down_proj"):
+        logits(adapted(packed))
+
+
+def test_a_model_that_has_been_saved(checkpoint, tmp_path):
+    (model := checkpoint.ours()).save_pretrained(tmp_path)
+    assert_alike(model := adapted(model), adapted(checkpoint.eager()))
+    if checkpoint.is_packed:
+        torch.testing.assert_close(model.unload().dequantize().state_dict(), checkpoint.eager().state_dict())
 
 
 def test_experts_that_train_beside_their_adapter(checkpoints):

@@ -39,6 +39,10 @@ class FrozenExpertsQuantizer(HfQuantizer):
     def is_compileable(self) -> bool:
         return True
 
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """transformers would take the configuration's type, of which saving leaves only the name."""
+        return super().dequantize(model, dtype or model.dtype)
+
 
 def packed_modules(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if "frozen_weights" in vars(module)}

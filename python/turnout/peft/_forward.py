@@ -43,6 +43,14 @@ def _forward(original: Callable[..., Any], wrapper: Any, x: Tensor, *args: Any, 
     is_active = adapters and not (wrapper.disable_adapters or wrapper.merged)
     if not (keyword and is_ours and is_active) or kwargs.get("adapter_names") is not None:
         return original(wrapper, x, *args, **kwargs)
+    # Only the experts interface is known to pass the keyword on, and a subclass may drop it.
+    if traits and not hasattr(type(module).forward, "__wrapped__"):
+        if _packed.is_packed(module, wrapper.parameter_name):
+            raise NotImplementedError(
+                f"turnout.peft: {type(module).__name__} overrides forward, so its packed "
+                f"{wrapper.parameter_name} cannot be adapted"
+            )
+        return original(wrapper, x, *args, **kwargs)
     if isinstance(next(module.parameters()), DTensor) and not isinstance(module, FSDPModule):
         raise NotImplementedError(
             f"turnout.peft: PEFT cannot adapt {wrapper.parameter_name} under expert or tensor parallelism. "

@@ -20,7 +20,7 @@ def runs_on_turnout(module: Any) -> bool:
     return traits_of(module) is not None and hasattr(module, "config") and asks_for_turnout(module.config)
 
 
-def _is_packed(module: Any, name: str) -> bool:
+def is_packed(module: Any, name: str) -> bool:
     return name in getattr(module, "frozen_weights", ()) or (runs_on_turnout(module) and is_fp8(module, name))
 
 
@@ -31,6 +31,7 @@ def _stand_in(module: Any, name: str) -> Tensor:
     parts = w if isinstance(w, tuple) else (w,)
     count, inputs, outputs = parts[0].shape
     dtype = getattr(module.config, "dtype", None)
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # `save_pretrained` leaves its name.
     zero = torch.zeros((), dtype=dtype, device=next(module.parameters()).device)
     in_out = zero.expand(count, inputs, len(parts) * outputs)
     return in_out if (traits or module).is_transposed else in_out.mT
@@ -38,7 +39,7 @@ def _stand_in(module: Any, name: str) -> Tensor:
 
 def _get_param(original: Callable[..., Any], wrapper: Any) -> Any:
     module, name = wrapper.get_base_layer(), wrapper.parameter_name
-    return _stand_in(module, name) if _is_packed(module, name) else original(wrapper)
+    return _stand_in(module, name) if is_packed(module, name) else original(wrapper)
 
 
 def _under_plain_names(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
@@ -64,7 +65,7 @@ def _inject(
 
 
 def _adapts_packed(module: Any) -> bool:
-    return _private.is_wrapper(module) and _is_packed(module.get_base_layer(), module.parameter_name)
+    return _private.is_wrapper(module) and is_packed(module.get_base_layer(), module.parameter_name)
 
 
 def _refusal(wrapper: Any) -> NotImplementedError:
@@ -88,7 +89,7 @@ def _before_merging(original: Callable[..., Any], tuner: Any) -> None:
         for path, module in model.named_modules()
         for name in getattr(module, "frozen_weights", ())
     ]
-    model.dequantize(model.dtype)
+    model.dequantize()
     for weight in weights:
         model.get_parameter(weight).requires_grad_(False)
 
