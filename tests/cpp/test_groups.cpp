@@ -9,6 +9,7 @@
 #include "gemm/cpu/blocks.h"
 #include "gemm/groups.h"
 #include "gemm/sm80/schedule.h"
+#include "gemm/sm80/tiling.h"
 
 namespace turnout::gemm {
 namespace {
@@ -55,6 +56,22 @@ TEST(PortableSchedule, TeamsTakeEachTileOnce) {
     }
   }
   EXPECT_EQ(seen.size(), 54 * kCols);
+}
+
+TEST(PortableSchedule, DivisorIsExactAroundItsMultiples) {
+  for (const int32_t divisor : {1, 2, 3, 6, 7, 8, 10, 33, 641, 65537, (1 << 30) + 1, INT32_MAX}) {
+    const uint32_t last = INT32_MAX / divisor * divisor;
+    for (const uint32_t value : {0U, divisor - 1U, divisor + 0U, last - 1, last, uint32_t{INT32_MAX}})
+      ASSERT_EQ(sm80::Divisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
+  }
+}
+
+TEST(PortableSchedule, NarrowTilesTakeDecodingAndSmallProducts) {
+  EXPECT_FALSE(sm80::takes_narrow_tiles(128, 1024, 1536, 108));
+  EXPECT_TRUE(sm80::takes_narrow_tiles(128, 4, 1536, 108));
+  EXPECT_TRUE(sm80::takes_narrow_tiles(128, 1024, 64, 108));
+  EXPECT_TRUE(sm80::takes_narrow_tiles(1, 1024, 1024, 108));
+  EXPECT_FALSE(sm80::takes_narrow_tiles(1, 1024, 1024, 4));
 }
 
 TEST(CpuSchedule, SplitCoversARangeWithinTheLimit) {
