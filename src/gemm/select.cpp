@@ -1,6 +1,7 @@
 #include "gemm/select.h"
 
 #include <array>
+#include <cstdlib>  // KNOB
 
 #include "core/settings.h"
 #include "cuda/device.h"
@@ -143,6 +144,7 @@ void run(Stage stage, const Problem& product) {
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (product.by_recipe) return false;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
+  if (std::getenv("SM80_GATHER") != nullptr) return true;  // KNOB
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
   if (product.kind == Kind::kWgrad)
     return (product.b.gathered ? product.a : product.b).matrix().cols <= kWidestGatheringWgrad;

@@ -76,4 +76,4 @@ def portable_kernels(bench: Bench) -> None:
         for part in (products, steps, decoding):
             part(bench)
     finally:
-        turnout.force_portable(os.environ.get("TURNOUT_PORTABLE") == "1")
+        turnout.force_portable(os.environ.get("TURNOUT_PORTABLE", "") not in ("", "0"))
