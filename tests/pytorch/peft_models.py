@@ -23,6 +23,10 @@ class Checkpoint:
         self.folder, self.is_packed = folder, bool(self.format) or kind.startswith("stored")
         if kind == "stored gpt_oss":
             self._eager = load_dequantized(write_checkpoint(folder))
+        elif kind == "stored gptq":
+            self.folder, self._eager = write_quantized(
+                folder, "gptq", {"quant_method": "gptq", "group_size": 64}
+            )
         elif kind == "stored fp8":
             self.folder, self._eager = write_quantized(folder, "deepseek", BLOCK_FP8)
         else:

@@ -34,6 +34,7 @@ from turnout.peft import _private
 
 MAIN_KINDS = ["qwen3_moe", "qwen3_moe in nvfp4", "stored gpt_oss"]
 KINDS = [*MAIN_KINDS, "gpt_oss", "gpt_oss in mxfp8", "llama4_text", "llama4_text in mxfp4", "stored fp8"]
+KINDS += ["stored gptq", "granitemoe in int4"]
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +205,7 @@ def test_a_batch_of_mixed_adapters_is_refused(checkpoint):
         adapted(checkpoint.ours()).eval()(tokens_on(), adapter_names=["default", "__base__", "default"])
 
 
-@pytest.mark.parametrize("kind", [*MAIN_KINDS, "llama4_text in mxfp4"])
+@pytest.mark.parametrize("kind", [*MAIN_KINDS, "llama4_text in mxfp4", "stored gptq"])
 def test_files_are_pefts_own_and_load_with_or_without_turnout(kind, checkpoints, tmp_path):
     checkpoint = checkpoints(kind)
     ours, eager = checkpoint.both()
