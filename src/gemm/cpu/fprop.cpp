@@ -95,7 +95,8 @@ void compute_scaled_tile(const Problem& product, const Tile& tile) {
       const Matrix b = decode(w, depth, cols, w_buffer);
       const Matrix c = accumulators.columns(cols.begin - tile.cols.begin, cols.size);
       // Both keep a row's bits apart from the other rows, which BLAS does not promise.
-      if (!avx512_multiply(a, b, c, true)) stream_multiply(a, b, c);
+      if (streams_scaled_weights(product, a.rows) || !avx512_multiply(a, b, c, true))
+        stream_multiply(a, b, c);
     }
   }
   for (int64_t i = 0; i < tile.rows.size && product.epilogue.accumulate; ++i) {

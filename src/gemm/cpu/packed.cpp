@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gemm/cpu/avx512.h"
-#include "gemm/cpu/nibbles.h"
+#include "gemm/cpu/packed_loops.h"
 #include "gemm/cpu/streaming.h"
 #include "quant/decoder.h"
 
@@ -16,7 +16,7 @@ using quant::Decoder;
 using quant::Family;
 using quant::QuantizedTensor;
 
-// Up to here, looking 4-bit codes up again for each row is faster than storing their values.
+// Up to here, dequantizing codes again for each row is faster than storing their values.
 constexpr int64_t kMaxRowsInRegisters = 2;
 // Lines that are dequantized at a time: for the streaming loop, which finds them in the first-level cache,
 // and for the AVX-512 kernel.
@@ -57,13 +57,6 @@ TURNOUT_CPU_CLONES void scale_and_round(const float* values, float scale, int64_
   for (int64_t i = 0; i < count; ++i) to[i] = round_to<T>(rounded_product(values[i], scale));
 }
 
-template <typename Fp8, typename T>
-TURNOUT_CPU_CLONES void dequantize_fp8(const uint8_t* codes, int64_t count, float* scales_then_values) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i)
-    scales_then_values[i] = round_to<T>(rounded_product(decode_fp8<Fp8>(codes[i]), scales_then_values[i]));
-}
-
 // One tile's products with weights of one family.
 template <Family kFamily>
 class PackedTile {
@@ -100,9 +93,6 @@ class PackedTile {
   }
 
  private:
-  static constexpr bool kHasNibbles = quant::element_bits(kFamily) == 4;
-  static constexpr int kBlock = quant::block_length(kFamily);
-
   // Each calls its body with the columns of `c` that go with a run or a stretch.
   template <typename Body>
   void for_each_run(const Matrix& c, Body body) const {
@@ -130,60 +120,58 @@ class PackedTile {
                        [&](const Stretch& w, const Matrix& own) { dequantize(w, depth, own.transposed()); });
       return multiply_floats(a, values, c, depth.begin > 0);
     }
+    const bool streams = !scales_steps_ || streams_scaled_weights(product_, a.rows);
     for_each_stretch(cols, c, [&](const Stretch& w, const Matrix& own) {
-      if (add_in_registers(a, w, depth, own)) return;
-      const int64_t step = scales_steps_ ? kPanelLines : kStreamedLines;
+      if (streams && add_in_registers(a, w, depth, own)) return;
+      const int64_t step = streams ? kStreamedLines : kPanelLines;
       for (int64_t first = 0; first < w.lines.size; first += step) {
         const Matrix values = buffer.matrix(min_of(step, w.lines.size - first), depth.size);
         const Matrix sums = own.columns(first, values.rows);
         dequantize({w.tensor, w.part, {w.lines.begin + first, values.rows}}, depth, values);
-        if (!scales_steps_ || !avx512_multiply(a, values.transposed(), sums, true))
+        if (streams || !avx512_multiply(a, values.transposed(), sums, true))
           stream_multiply(a, values.transposed(), sums);
       }
     });
   }
 
   bool add_in_registers(const Matrix& a, const Stretch& w, Range depth, const Matrix& c) const {
-    if constexpr (kHasNibbles) {
-      const auto add = nibble_loops().front().add_dot_products;
-      if (add == nullptr || a.rows > kMaxRowsInRegisters || depth.size % kBlock != 0) return false;
-      const Nibbles nibbles = nibbles_of(w, depth);
-      for (int64_t row = 0; row < a.rows; ++row) add(a.at<float>(row), nibbles, c.at<float>(row));
-    }
-    return kHasNibbles;
+    const auto add = packed_loops().front().add_dot_products;
+    if (add == nullptr || a.rows > kMaxRowsInRegisters) return false;
+    const PackedLines lines = lines_of(w, depth);
+    if (!lines.has_whole_steps()) return false;
+    for (int64_t row = 0; row < a.rows; ++row) add(a.at<float>(row), lines, c.at<float>(row));
+    return true;
   }
 
   // Into [lines, depth].
   void dequantize(const Stretch& w, Range depth, const Matrix& to) const {
-    if constexpr (kHasNibbles) {
-      nibble_loops().front().dequantize(nibbles_of(w, depth), to);
-    } else {
-      const Decoder<kFamily> decoder(*w.tensor, w.part, false, exact_);
-      for (int64_t i = 0; i < w.lines.size; ++i) {
-        const auto line = static_cast<int>(w.lines.begin + i);
-        auto* values = to.at<float>(i);
-        for (int64_t col = 0; col < depth.size; col += kBlock) {
-          const float scale = decoder.scale(line, static_cast<int>(depth.begin + col));
-          if (col + kBlock <= depth.size) {
-            std::fill_n(values + col, kBlock, scale);
-          } else {
-            std::fill(values + col, values + depth.size, scale);
-          }
-        }
-        const uint8_t* codes = decoder.source().codes + line * decoder.source().pitch + depth.begin;
-        dispatch_float(dtype_, [&]<typename T>() {
-          (w.tensor->format.e5m2 ? dequantize_fp8<E5M2, T> : dequantize_fp8<E4M3, T>)(codes, depth.size,
-                                                                                      values);
-        });
-      }
-    }
+    packed_loops().front().dequantize(lines_of(w, depth), to);
   }
 
-  // Valid until the thread's next call. It keeps the values for as long as their rule stays the same.
-  Nibbles nibbles_of(const Stretch& w, Range depth) const {
-    thread_local std::vector<NibbleValues> values;
+  // Valid until the thread's next call.
+  PackedLines lines_of(const Stretch& w, Range depth) const {
+    const QuantizedTensor& tensor = *w.tensor;
+    const Decoder<kFamily> decoder(tensor, w.part, false, exact_);
+    PackedLines lines{.format = tensor.format,
+                      .part = decoder.source(),
+                      .dtype = dtype_,
+                      .exact = exact_,
+                      .lines = w.lines,
+                      .depth = depth};
+    if constexpr (kFamily == Family::kInt4) {
+      if (tensor.format.has_zero_points) lines.zero_points = tensor.zero_points[w.part.index];
+    } else if constexpr (quant::element_bits(kFamily) == 4) {
+      lines.fp4_values = fp4_values(w, decoder);
+    } else if (exact_) {
+      lines.dtype = DType::kFloat32;  // bfloat16 holds these values, so rounding would only take time
+    }
+    return lines;
+  }
+
+  // It keeps the values for as long as their rule stays the same.
+  const Fp4Values* fp4_values(const Stretch& w, const Decoder<kFamily>& decoder) const {
+    thread_local std::vector<Fp4Values> values;
     thread_local std::tuple<DType, quant::GlobalScale, uint32_t> known_rule;
-    const Decoder<kFamily> decoder(*w.tensor, w.part, false, exact_);
     const auto line = static_cast<int>(w.lines.begin);
     const std::tuple rule{dtype_, w.tensor->row.global_kind, bit_cast<uint32_t>(decoder.global(line))};
     if (values.empty() || rule != known_rule) {
@@ -196,7 +184,7 @@ class PackedTile {
       });
       known_rule = rule;
     }
-    return {decoder.source(), kBlock, values.data(), w.lines, depth};
+    return values.data();
   }
 
   const Problem& product_;
@@ -213,15 +201,14 @@ bool can_multiply_packed(const Problem& product) {
   const Operand& b = product.b;
   const bool has_plain_rows = a.quantized == nullptr && !a.scales && size_of(a.dtype()) > 1;
   return product.kind == Kind::kFprop && b.quantized != nullptr && b.transposed && !b.columnwise &&
-         b.quantized->format.family != Family::kInt4 && !b.scales && has_plain_rows && a.matrix().cols > 0 &&
-         product.groups.count > 0 && product.next == nullptr &&
-         (!product.second.b || product.second.b.quantized != nullptr) && !product.epilogue.accumulate &&
-         (product.only_stores() || product.activation_type() == a.dtype());
+         !b.scales && has_plain_rows && a.matrix().cols > 0 && product.groups.count > 0 &&
+         product.next == nullptr && (!product.second.b || product.second.b.quantized != nullptr) &&
+         !product.epilogue.accumulate && (product.only_stores() || product.activation_type() == a.dtype());
 }
 
 void multiply_packed(const Problem& product, const Tile& tile, const Matrix& accumulators) {
   quant::dispatch_family(product.b.quantized->format.family, [&]<Family kFamily>() {
-    if constexpr (kFamily != Family::kInt4) PackedTile<kFamily>(product, tile).multiply(accumulators);
+    PackedTile<kFamily>(product, tile).multiply(accumulators);
   });
 }
 
