@@ -24,7 +24,7 @@ from turnout.bench.workloads import (
 from turnout.torch import experts
 
 LAYERS = ("qwen3-30b", "gpt-oss-20b")
-FORMATS = tuple(name for name in ("MXFP4", "NVFP4", "INT4", "block FP8") if name in PACKED_FORMATS)
+FORMATS = ("MXFP4", "NVFP4", "INT4", "block FP8")
 TOKENS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192, 16384)
 _ROUNDS = 8
 

@@ -19,13 +19,10 @@ PACKED_FORMATS: dict[str, dict[str, Any]] = {
     "MXFP8": {"format": "mxfp8"},
     "MXFP4": {"format": "mxfp4"},
     "NVFP4": {"format": "nvfp4"},
+    "INT4": {"format": "int4", "block": (1, 32)},
+    "INT4, 128, zero points": {"format": "int4", "block": (1, 128), "zero_point": True},
+    "row FP8": {"format": "fp8", "block": (1, None)},
 }
-if "int4" in FORMATS:
-    PACKED_FORMATS |= {
-        "INT4": {"format": "int4", "block": (1, 32)},
-        "INT4, 128, zero points": {"format": "int4", "block": (1, 128), "zero_point": True},
-        "row FP8": {"format": "fp8", "block": (1, None)},
-    }
 
 
 @dataclass(frozen=True)
