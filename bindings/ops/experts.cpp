@@ -52,6 +52,7 @@ const bool kExperts = [] {
                                   FIELD(total_experts),
                                   FIELD(expert_map),
                                   FIELD(group_sizes),
+                                  FIELD(row_scratch),
                                   FIELD(lora_up_a),
                                   FIELD(lora_up_b),
                                   FIELD(lora_down_a),

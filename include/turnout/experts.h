@@ -73,7 +73,8 @@ typedef struct turnout_experts_args {
   /* [T * k, h]: an optional output of turnout_experts and an input of the down half. Only these functions can
    * read it, and rows that belong to no local expert stay unwritten. */
   const DLTensor* preactivation;
-  /* The same, from the down half (where it is optional) to the up half. */
+  /* The same, from the down half (where it is optional) to the up half. If it has the type of x, it may be
+   * `preactivation` itself, which is then overwritten. */
   const DLTensor* grad_preactivation;
 
   /* turnout_experts */
@@ -139,6 +140,12 @@ typedef struct turnout_experts_args {
   const DLTensor* grad_lora_up_b;
   const DLTensor* grad_lora_down_a;
   const DLTensor* grad_lora_down_b;
+
+  /* Optional contiguous [T * k, c], with c from 1 to d, for a caller that can place two small buffers where
+   * it could not place one large workspace. Each function uses it, if it can, in place of the slots' rows in
+   * its workspace, and a query says so. With c < d, `out` and grad_x are computed c columns at a time, which
+   * needs plain weights and no recipe, adapter or batch_invariant. A multiple of 256 is fastest. */
+  const DLTensor* row_scratch;
 } turnout_experts_args;
 
 TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);

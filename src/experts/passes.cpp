@@ -37,6 +37,36 @@ int64_t tokens_at_once(const Layer& layer, bool trains) {
   return ceil_div(tokens, gemm::parts_of_batch(groups, row_bytes));
 }
 
+// Scratch for each slot's row of `width` columns. The caller's may be narrower, if the rows are only
+// `summed`.
+Matrix slot_rows(const Layer& layer, const SortedRows& sorted, int64_t width, bool summed) {
+  const bool is_plain = !layer.recipe && !layer.w_up.quantized && !layer.w_down.quantized && !layer.lora_up &&
+                        !layer.lora_down && layer.options.batch_invariant == 0;
+  const Matrix lent = sorted.borrow(summed && is_plain ? 1 : width, width);
+  return lent ? lent : sorted.carve(width);
+}
+
+// A sorted copy of `tokens`, which lies in `room` if that is wide enough.
+Operand copy_of(Stage& stage, const SortedRows& sorted, const Operand& tokens, Matrix room, bool weighted) {
+  const int64_t width = tokens.matrix().cols;
+  if (!room || room.cols < width) room = stage.take_matrix(tokens.dtype(), sorted.groups().rows, width);
+  return sorted.copy(stage, tokens, room, weighted);
+}
+
+// A plain product and the sum of each token's rows of it, in as many columns at a time as `sum.rows` has.
+void multiply_and_sum(const Stage& stage, const Problem& product, const dispatch::GatherReduce& sum) {
+  for (int64_t first = 0; first < sum.out.cols; first += sum.rows.cols) {
+    const int64_t count = min_of(sum.rows.cols, sum.out.cols - first);
+    Problem part = product;
+    part.b.data = product.b.data.columns(first, count);
+    if (product.second.b) part.second.b.data = product.second.b.data.columns(first, count);
+    if (product.epilogue.bias) part.epilogue.bias = product.epilogue.bias.columns(first, count);
+    part.out = Operand::rows(sum.rows.columns(0, count));
+    gemm::run(stage, part);
+    stage.launch(dispatch::GatherReduce{part.out.matrix(), sum.slots, sum.out.columns(first, count)});
+  }
+}
+
 }  // namespace
 
 void forward(Call& call, const Layer& layer, const Tensor& preactivation, const Tensor& out) {
@@ -45,10 +75,12 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
   SortedRows sorted(call, layer, part);
   const Operand activations = Operand::rows(sorted.carve(layer.expert_width()));
   // Until then, the sorted copy of x.
-  const Matrix results = layer.is_sorted() ? out.matrix() : sorted.carve(layer.hidden_size());
+  const Matrix results =
+      layer.is_sorted() ? out.matrix() : slot_rows(layer, sorted, layer.hidden_size(), true);
+  const bool in_parts = results.cols < layer.hidden_size();
   // Tokens that are not aligned are always copied, or the size of the batch would decide which kernel they
   // get.
-  const bool loadable = !call.queue().on_gpu || layer.x.matrix().rows_aligned();
+  const bool loadable = !call.queue().on_gpu || in_parts || layer.x.matrix().rows_aligned();
 
   const auto run_part = [&](Stage stage, int64_t first, int64_t count) {
     sorted.take(first, count);
@@ -61,14 +93,20 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                    .activation = layer.activation,
                    .preactivation = preactivation.matrix()};
     const bool must_copy = !loadable || layer.weighs_inputs();
-    if (must_copy) up.a = sorted.copy(stage, up.a, results, layer.weighs_inputs());
+    if (must_copy) up.a = copy_of(stage, sorted, up.a, results, layer.weighs_inputs());
     up.adapter = fprop_term(stage, layer.lora_up, up);
-    if (!must_copy && needs_copy(call, up)) up.a = sorted.copy(stage, up.a, results, false);
+    if (!must_copy && needs_copy(call, up)) up.a = copy_of(stage, sorted, up.a, results, false);
     Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
     down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
     down.a = activations;
     down.out = Operand::rows(results);
     down.epilogue = {.bias = layer.b_down.matrix(), .zero_fill = layer.is_sorted()};
+    const dispatch::GatherReduce sum{results, sorted.token_slots(!layer.weighs_inputs()),
+                                     out.matrix().row_range(first, count)};
+    if (in_parts) {
+      gemm::run(stage, up);
+      return multiply_and_sum(stage, down, sum);
+    }
     if (layer.recipe) {
       Quantizer(stage, layer.recipe, up).weights().activations().multiply();
       Quantizer(stage, layer.recipe, down).weights().activations().multiply();
@@ -80,9 +118,7 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       up.next = &down;
       gemm::run(stage, up);
     }
-    if (layer.is_sorted()) return;
-    stage.launch(dispatch::GatherReduce{results, sorted.token_slots(!layer.weighs_inputs()),
-                                        out.matrix().row_range(first, count)});
+    if (!layer.is_sorted()) stage.launch(sum);
   };
   Stage::perform(call, [&](const Stage& stage) {
     int64_t first = 0;
@@ -120,8 +156,8 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
         backward_term(stage, layer.lora_down, dgrad, multiplies,
                       {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
     if ((multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad))) {
-      const Matrix copy = stage.take_matrix(tokens.dtype(), layer.rows(), layer.hidden_size());
-      dgrad.a = wgrad.b = sorted.copy(stage, tokens, copy, false);
+      const int64_t d = layer.hidden_size();
+      dgrad.a = wgrad.b = copy_of(stage, sorted, tokens, sorted.borrow(d, d), false);
     }
     if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
     weights_gradient.finish(stage, sorted, grad_out.matrix());
@@ -152,7 +188,9 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
   const int64_t d = layer.hidden_size();
   const int64_t part = !copies || recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
   // First the sorted copy of x, then the gradient of each row.
-  const Matrix rows = needs_rows || copies ? sorted.carve(needs_rows ? d : part) : Matrix{};
+  const bool only_summed = !copies && !grads.weights;
+  const Matrix rows =
+      needs_rows || copies ? slot_rows(layer, sorted, needs_rows ? d : part, only_summed) : Matrix{};
 
   Stage::perform(call, [&](Stage stage) {
     sorted.sort(stage);
@@ -180,11 +218,12 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
         backward_term(stage, layer.lora_up, dgrad, multiplies,
                       {sorted.tokens(layer.x.matrix()), {}, sorted.row_slots(layer.weighs_inputs())});
     if (!multiplies) return;
+    const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
+    if (!in_place && rows.cols < d) return multiply_and_sum(stage, dgrad, {rows, slots, grads.x.matrix()});
     dgrad.out = Operand::rows(in_place ? grads.x.matrix() : rows);
     dgrad.epilogue.zero_fill = in_place;
     Quantizer(stage, recipe, dgrad).weights().gradients().multiply();
     if (in_place) return;
-    const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
     if (grads.x) stage.launch(dispatch::GatherReduce{rows, slots, grads.x.matrix()});
     if (grads.weights) stage.launch(dispatch::RowDots{layer.x.matrix(), rows, slots, grads.weights.matrix()});
   });

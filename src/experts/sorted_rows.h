@@ -19,6 +19,9 @@ class SortedRows {
 
   // Scratch with one row for each slot.
   Matrix carve(int64_t width) const;
+  // The same from the caller's row_scratch, or none if that has fewer than `least` columns. It has at most
+  // `width` of them.
+  Matrix borrow(int64_t least, int64_t width) const;
 
   // Comes before all else on the stage. It also leaves each slot's expert in `local_ids`, if they are given.
   void sort(const Stage& stage, int32_t* local_ids = nullptr) const;
@@ -40,6 +43,7 @@ class SortedRows {
 
   Call& call_;
   const Layer& layer_;
+  Tensor lent_;
   dispatch::Plan plan_;
   Matrix weights_;
   gemm::GroupTable groups_;

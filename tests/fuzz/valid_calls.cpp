@@ -361,6 +361,8 @@ class Layer {
     weights({"w_down"}, {experts, width, x_[1]});
     if (a.maybe()) a.input("b_up", dtype_, {experts, hidden_[1]});
     if (a.maybe()) a.input("b_down", dtype_, {experts, x_[1]});
+    if (x_[1] > 0 && a.random.one_in(3))
+      a.output("row_scratch", dtype_, {hidden_[0], 1 + a.random.below(x_[1])});
     if (recipe != TURNOUT_RECIPE_NONE) return;
     if (a.random.one_in(3)) adapter("lora_up", {experts, x_[1], hidden_[1]});
     if (a.random.one_in(3)) adapter("lora_down", {experts, width, x_[1]});

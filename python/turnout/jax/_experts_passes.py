@@ -7,16 +7,20 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from turnout._rules.experts import hidden_widths
+from turnout.jax._experts_memory import buffers
 from turnout.jax._library import gradient_specs, run, spec
 from turnout.jax._operands import check_seeded
 from turnout.jax._partitioning import Block
-from turnout.jax._primitive import Arrays, Call, Spec
+from turnout.jax._primitive import BUFFER_RULES, Arrays, Call, Spec
 from turnout.jax._tokens import TokenCall, Tokens
 
 _KEPT = ("preactivation", "preactivation_block", "lora_up_hidden", "lora_down_hidden")
 _DOWN = ("grad_w_down", "grad_b_down", "grad_lora_down_a", "grad_lora_down_b")
 _WITH_DGRAD = ("grad_x", "grad_lora_up_a", "grad_lora_up_b")
 _UP = ("grad_w_up", "grad_w_gate", "grad_b_up")
+
+for _pass in ("experts", "experts_down_backward", "experts_up_backward", "sorted_experts_down_backward"):
+    BUFFER_RULES[_pass] = buffers
 
 
 def _mark(block: Block) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -38,6 +38,7 @@ _DLPACK_CODES = {
 BATCHING_RULES: dict[str, Callable[..., Any]] = {}
 JVP_RULES: dict[str, Callable[..., Any]] = {}
 TRANSPOSE_RULES: dict[str, Callable[..., Any]] = {}
+BUFFER_RULES: dict[str, Callable[["Call", Sequence[Any], bool], "Buffers"]] = {}
 # No gradient flows back through these.
 _CONSTANT_OPERATIONS = ("plan", "update_bias", "quantize", "dequantize", "convert_scales")
 
@@ -56,6 +57,14 @@ class Spec:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What only the library's custom call knows of: further scratch, and operands that results overwrite."""
+
+    scratch: Mapping[str, Spec] = field(default_factory=dict)
+    overwrites: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -196,19 +205,28 @@ def _lower_to_library(context: Any, *operands: Any, call: Call, gpu: bool) -> An
     def fields(names: Sequence[str]) -> str:
         return " ".join(f"{name}.mT" if name in call.transposed else name for name in names)
 
+    rule = BUFFER_RULES.get(call.operation)
+    buffers = rule(call, context.avals_in, gpu) if rule else Buffers()
+    wanted = len(call.results)
+    call = replace(call, results=(*call.results, *buffers.scratch.items()))
+    results = [name for name, _ in call.results]
     attributes: dict[str, Any] = {
         "operation": call.operation,
         "operands": fields(call.operands),
-        "results": fields([name for name, _ in call.results]),
+        "results": fields(results),
         "options": {name: _attribute(option) for name, option in call.options},
     }
     if gpu:
         passed_paths()
     else:
         attributes["cpu_shares"] = np.int64(context.avals_in[0].sharding.mesh.size or 1)
-    workspace = _private.ShapedArray((call.workspace_bytes(context.avals_in, gpu),), np.dtype(np.uint8))
-    context = context.replace(avals_out=[*context.avals_out, workspace])
-    return list(jax.ffi.ffi_lowering(_TARGET)(context, *operands, **attributes))[:-1]
+    workspace = Spec((call.workspace_bytes(context.avals_in, gpu),), np.dtype(np.uint8))
+    scratch = [_private.ShapedArray(s.shape, s.dtype) for s in (*buffers.scratch.values(), workspace)]
+    aliases = {call.operands.index(old): results.index(new) for old, new in buffers.overwrites.items()}
+    lower = jax.ffi.ffi_lowering(_TARGET, operand_output_aliases=aliases)
+    return list(lower(context.replace(avals_out=[*context.avals_out, *scratch]), *operands, **attributes))[
+        :wanted
+    ]
 
 
 def _in_plain_xla(*operands: Array, call: Call, on_tpu: bool = False) -> list[Array]:
