@@ -117,6 +117,11 @@ def test_a_missing_scale_or_a_truncated_shard_is_named(tmp_path):
         load(tmp_path)
 
 
+def test_hiding_the_configuration_does_not_leave_random_experts(folder):
+    with pytest.raises(ValueError, match=r"proj_scales, .*quantization_config=None"):
+        load(folder, quantization_config=None)
+
+
 def test_packed_experts_refuse_another_implementation(folder):
     model = load(folder)
     model.set_experts_implementation("eager")

@@ -18,7 +18,7 @@ from turnout.hf._weights import IMPLEMENTATION, asks_for_turnout
 
 # The values of `quant_method` that "turnout_packed" reads. Any other stays with transformers.
 _READ_METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "gptq", "awq")
-_EXPERTS_SCALE = re.compile(r"\bexperts\.\d+\.\w+\.(weight_scale|scales)")
+_EXPERTS_SCALE = re.compile(r"\bexperts\.(\d+\.\w+\.(weight_)?|\w+_proj_)scale")
 
 
 def _method_of(quantization: Any) -> str | None:
@@ -89,8 +89,9 @@ def _load_state(
         expected = model.state_dict()
         if scale := next((n for n in state_dict if _EXPERTS_SCALE.search(n) and n not in expected), None):
             raise ValueError(
-                f"turnout.hf: the checkpoint has {scale}, and no known quantization_config. "
-                "Pass quantization_config=TurnoutConfig(None) to keep its experts packed"
+                f"turnout.hf: the checkpoint has {scale}, and no known quantization_config. Do not pass "
+                "quantization_config=None, which hides the checkpoint's own. If it has none, pass "
+                "quantization_config=TurnoutConfig(None) to keep its experts packed"
             )
     is_adapter = hasattr(model, "hf_quantizer")  # The model itself has been loaded.
     if not isinstance(quantizer, TurnoutQuantizer) or is_adapter:

@@ -40,7 +40,9 @@ def sharded_and_whole(device, folder, format, style):
     return local, [call.kwargs.get("total_experts") for call in calls.call_args_list], *logits
 
 
-@pytest.mark.parametrize(("part", "format"), [("plain", None), ("plain", "nvfp4"), ("quantized", None)])
+@pytest.mark.parametrize(
+    ("part", "format"), [("plain", None), ("plain", "nvfp4"), ("plain", "int4"), ("quantized", None)]
+)
 @pytest.mark.parametrize("style", ["all_reduce", "all_to_all"] if HAS_STYLES else ["all_reduce"])
 def test_each_rank_has_half_of_the_experts(style, part, format, ranks, tmp_path):
     write_quantized(tmp_path, "modelopt", {"quant_method": "modelopt"})

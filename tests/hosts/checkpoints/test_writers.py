@@ -1,6 +1,5 @@
 """Checkpoints from each format's own writer, against the values that the same library decodes from them."""
 
-import copy
 import importlib
 
 import pytest
@@ -9,46 +8,11 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.quant_config import QuantizationConfig
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from tests.pytorch.hf_checkpoints import assert_packed_and_alike, edit_config, load, make_model
-from turnout.torch import load_experts
-
-
-def linear_layers(folder):
-    """The weights of a saved model's attention and experts, as linear layers under the checkpoint's names."""
-    make_model(hidden=256, width=128).save_pretrained(folder)
-    root, tensors = nn.Module(), load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        parent, (*path, last, _) = root, name.split(".")
-        for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, nn.Module())
-            parent = getattr(parent, part)
-        parent.add_module(last, layer := nn.Linear(1, 1, bias=False))
-        layer.weight = nn.Parameter(tensors.pop(name))
-        layer.out_features, layer.in_features = layer.weight.shape
-    return root, tensors
-
-
-def check(folder, others, quantized, values, quantization, tolerance=0.0):
-    """`tolerance` is for a writer that decodes in bfloat16."""
-    save_file(others | {name: t.contiguous() for name, t in quantized.items()}, folder / "model.safetensors")
-    edit_config(folder, quantization_config=quantization)
-    ours, layer = load(folder), load_experts(folder, 1, dtype=torch.float32)
-    eager = copy.deepcopy(ours).dequantize()
-    eager.set_experts_implementation("eager")
-    assert_packed_and_alike(ours, eager)
-    eager.save_pretrained(folder / "decoded")
-    decoded = load_file(folder / "decoded" / "model.safetensors")
-    for name, value in values.items():
-        torch.testing.assert_close(decoded[name], value.float(), rtol=tolerance, atol=0)
-    experts = eager.model.layers[1].mlp.experts
-    assert torch.equal(layer["w_up"].dequantize().mT, experts.gate_up_proj)
-    assert torch.equal(layer["w_down"].dequantize().mT, experts.down_proj)
+from tests.hosts.checkpoints.writing import check, linear_layers
 
 
 def calibrate(layer):
@@ -85,14 +49,18 @@ def test_compressed_tensors(preset, tmp_path):
     check(tmp_path, others, quantized, values, quantization, 2**-7 if is_rounded else 0)
 
 
-def test_compressed_tensors_int4_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "dtype"),
+    [("W4A16", torch.bfloat16), ("W4A16_ASYM", torch.float16), ("W4A16_ASYM", torch.float32)],
+    ids=str,
+)
+def test_compressed_tensors_int4(preset, dtype, tmp_path):
     root, others = linear_layers(tmp_path)
-    _, quantization = compress(root, "W4A16")
-    save_file(others | root.state_dict(), tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config=quantization)
-    for read in (load, lambda folder: load_experts(folder, 0)):
-        with pytest.raises(ValueError, match=r"INT4.* is not supported .*'compressed-tensors'"):
-            read(tmp_path)
+    compressor, quantization = compress(root.to(dtype), preset)
+    quantized = {name: tensor.clone() for name, tensor in root.state_dict().items()}
+    compressor.decompress_model(root)
+    values = {name: tensor for name, tensor in root.state_dict().items() if name.endswith(".weight")}
+    check(tmp_path, others, quantized, values, quantization, 2**-8 if dtype == torch.bfloat16 else 2**-11)
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+from tests.hosts.checkpoints.conftest import seed  # noqa: F401
