@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "dispatch/arguments.h"
+#include "experts/fp8_passes.h"
 #include "experts/layer.h"
 #include "gemm/groups.h"
 #include "turnout/experts.h"
@@ -39,11 +40,23 @@ gemm::Activation read_activation(const Args& args) {
   return activation;
 }
 
+// Under a recipe a weight may come in both forms, and the quantized one then holds a pair's gate too.
+gemm::OperandArgument read_weight(Call& call, const Layer& layer, const gemm::OperandFields& fields,
+                                  bool paired) {
+  if (!layer.recipe || fields.tensor == nullptr || fields.quantized == nullptr)
+    return gemm::read_weight(call, fields, layer.x.dtype());
+  const Tensor w = call.input(fields.tensor, fields.name).expect_shape({kAnyLength, kAnyLength, kAnyLength});
+  w.expect_int32_lengths();
+  return {.tensor = w,
+          .ready = gemm::read_ready_weight(call, fields, layer.recipe,
+                                           {w.size(0), w.size(1), w.size(2) * (paired ? 2 : 1)})};
+}
+
 void read_weights(Call& call, const Args& args, Layer& layer) {
   const Tensor& x = layer.x;
   const int64_t d = layer.hidden_size();
   layer.w_down =
-      gemm::read_weight(call, {args.w_down, args.quantized_w_down, "w_down", "quantized_w_down"}, x.dtype());
+      read_weight(call, layer, {args.w_down, args.quantized_w_down, "w_down", "quantized_w_down"}, false);
   const Tensor& down = layer.w_down.tensor.expect_shape({kAnyLength, kAnyLength, d}).expect_dtype_of(x);
   const int64_t experts = down.size(0);
   require(experts <= gemm::kMaxGroups, "w_down must have at most ", gemm::kMaxGroups, " experts, got ",
@@ -51,7 +64,8 @@ void read_weights(Call& call, const Args& args, Layer& layer) {
   require(layer.expert_width() < (1 << 30), "w_down must have fewer than 2^30 rows, got ", down);
 
   const gemm::OperandFields gate{args.w_gate, args.quantized_w_gate, "w_gate", "quantized_w_gate"};
-  layer.w_up = gemm::read_weight(call, {args.w_up, args.quantized_w_up, "w_up", "quantized_w_up"}, x.dtype());
+  layer.w_up = read_weight(call, layer, {args.w_up, args.quantized_w_up, "w_up", "quantized_w_up"},
+                           static_cast<bool>(gate));
   layer.w_up.tensor.expect_dtype_of(x).expect_shape(
       {experts, d, gate ? layer.expert_width() : layer.preactivation_width()});
   if (!gate) return;
@@ -168,8 +182,20 @@ Layer read_layer(Call& call, const Args& args) {
   return layer;
 }
 
+bool is_of_fused_fp8(const Tensor& preactivations) {
+  return preactivations && preactivations.dtype() == DType::kUInt8;
+}
+
 Tensor expect_preactivations(const Tensor& tensor, const Layer& layer) {
-  return tensor.expect_shape({layer.rows(), layer.preactivation_width()}).expect_dtype_of(layer.x);
+  const int64_t width = layer.preactivation_width();
+  if (!is_of_fused_fp8(tensor)) return tensor.expect_shape({layer.rows(), width}).expect_dtype_of(layer.x);
+  const char* need = fp8::unmet_need(layer, true);
+  require(need == nullptr, "a uint8 ", tensor.name(), " needs ", need != nullptr ? need : "",
+          ", got another layer");
+  tensor.expect_shape({layer.rows(), TURNOUT_FP8_PREACTIVATION_BYTES(width)}).expect_contiguous();
+  require(tensor.numel() == 0 || reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0, tensor.name(),
+          " must be aligned to 16 bytes, got address ", tensor.data());
+  return tensor;
 }
 
 Tensor read_gradient(Call& call, const DLTensor* gradient, const char* name, const Tensor& of) {
@@ -220,8 +246,11 @@ void call_forward(Call& call, const Args& args) {
   read_adapter_output(call, layer, kLoraDown, layer.lora_down);
   const Tensor preactivation =
       expect_preactivations(call.optional_output(args.preactivation, "preactivation"), layer);
-  forward(call, layer, preactivation,
-          call.output(args.out, "out").expect_shape_of(layer.x).expect_dtype_of(layer.x));
+  const bool fused =
+      preactivation ? is_of_fused_fp8(preactivation) : fp8::unmet_need(layer, false) == nullptr;
+  (fused ? fp8::forward : forward)(
+      call, layer, preactivation,
+      call.output(args.out, "out").expect_shape_of(layer.x).expect_dtype_of(layer.x));
 }
 
 template <bool kSorted>
@@ -232,10 +261,16 @@ void call_down_backward(Call& call, const Args& args) {
   const Tensor grad_out =
       call.input(args.grad_out, "grad_out").expect_shape_of(layer.x).expect_dtype_of(layer.x);
   const bool accumulate = args.accumulate != 0;
-  down_backward(
+  const bool fused = is_of_fused_fp8(preactivation);
+  const Tensor gradient = expect_preactivations(
+      call.optional_output(args.grad_preactivation, "grad_preactivation").expect_dtype_of(preactivation),
+      layer);
+  require(!fused || !gradient || args.preactivation->data == nullptr || gradient.numel() == 0 ||
+              gradient.data() != preactivation.data(),
+          "a uint8 grad_preactivation must be a buffer of its own, got that of preactivation");
+  (fused ? fp8::down_backward : down_backward)(
       call, layer, preactivation, grad_out,
-      {expect_preactivations(call.optional_output(args.grad_preactivation, "grad_preactivation"), layer),
-       read_gradient(call, args.grad_w_down, "grad_w_down", layer.w_down, accumulate),
+      {gradient, read_gradient(call, args.grad_w_down, "grad_w_down", layer.w_down, accumulate),
        read_gradient(call, args.grad_b_down, "grad_b_down", layer.b_down),
        layer.weighs_inputs() ? Tensor() : read_weights_gradient(call, args, layer), accumulate});
 }
@@ -245,13 +280,15 @@ void call_up_backward(Call& call, const Args& args) {
   Layer layer = read_layer<kSorted>(call, args);
   read_adapter_gradients(call, layer, kLoraUp, layer.lora_up);
   const bool accumulate = args.accumulate != 0;
-  up_backward(call, layer,
-              expect_preactivations(call.input(args.grad_preactivation, "grad_preactivation"), layer),
-              {read_gradient(call, args.grad_x, "grad_x", layer.x).expect_dtype_of(layer.x),
-               read_gradient(call, args.grad_w_up, "grad_w_up", layer.w_up, accumulate),
-               read_gradient(call, args.grad_w_gate, "grad_w_gate", layer.w_gate, accumulate),
-               read_gradient(call, args.grad_b_up, "grad_b_up", layer.b_up),
-               layer.weighs_inputs() ? read_weights_gradient(call, args, layer) : Tensor(), accumulate});
+  const Tensor gradient =
+      expect_preactivations(call.input(args.grad_preactivation, "grad_preactivation"), layer);
+  (is_of_fused_fp8(gradient) ? fp8::up_backward : up_backward)(
+      call, layer, gradient,
+      {read_gradient(call, args.grad_x, "grad_x", layer.x).expect_dtype_of(layer.x),
+       read_gradient(call, args.grad_w_up, "grad_w_up", layer.w_up, accumulate),
+       read_gradient(call, args.grad_w_gate, "grad_w_gate", layer.w_gate, accumulate),
+       read_gradient(call, args.grad_b_up, "grad_b_up", layer.b_up),
+       layer.weighs_inputs() ? read_weights_gradient(call, args, layer) : Tensor(), accumulate});
 }
 
 }  // namespace

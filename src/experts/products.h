@@ -67,6 +67,14 @@ inline gemm::Problem product_of(gemm::Kind kind, const Layer& layer, const Sorte
     return operand;
   };
   gemm::Problem product = product_of(kind, layer, sorted);
+  if (w.ready) {
+    product.b = operand_of(w);
+    Matrix& shape = product.b.data.first;
+    (kind == gemm::Kind::kDgrad ? shape.rows : shape.cols) = w.ready->rows;
+    shape.data = nullptr;
+    product.b.quantized = &*w.ready;
+    return product;
+  }
   product.b = operand_of(gate.tensor ? gate : w);
   if (gate.tensor) product.second.b = operand_of(w);
   return product;

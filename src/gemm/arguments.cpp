@@ -36,6 +36,18 @@ OperandArgument read_weight(Call& call, const OperandFields& fields, DType dtype
   return {shape_alone({stored.parts, stored.cols, stored.rows}, dtype, fields.name), stored};
 }
 
+quant::QuantizedTensor read_ready_weight(Call& call, const OperandFields& fields, const Recipe& recipe,
+                                         const std::array<int64_t, 3>& shape) {
+  const OperandArgument ready = read_weight(
+      call, {nullptr, fields.quantized, fields.quantized_name, fields.quantized_name}, DType::kBFloat16);
+  ready.tensor.expect_shape({shape[0], shape[1], shape[2]});
+  const quant::QuantizedTensor& stored = *ready.if_quantized();
+  require(recipe.rules && stored.format == recipe.rules->weights && stored.col.present && !stored.hadamard,
+          "beside ", fields.name, ", ", fields.quantized_name,
+          " must have both copies in the recipe's format, got others");
+  return stored;
+}
+
 OperandArgument read_splits(Call& call, const OperandFields& fields, DType dtype,
                             std::optional<quant::Descriptor>& descriptor) {
   if (fields.quantized == nullptr) return {call.input(fields.tensor, fields.name)};

@@ -1,6 +1,7 @@
 // The checks of the arguments that say what is quantized in a product.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "core/call.h"
@@ -13,6 +14,8 @@ namespace turnout::gemm {
 struct OperandArgument {
   Tensor tensor;
   std::optional<quant::QuantizedTensor> quantized;
+  // Beside a weight's values: both of the recipe's copies, with a pair's gate in them too.
+  std::optional<quant::QuantizedTensor> ready;
 
   // A weight's parts are stored [out, in], which a dgrad reads as they are.
   Operand as_weights(Kind kind) const {
@@ -35,6 +38,9 @@ struct OperandFields {
 // A quantized operand stands for values of `dtype`.
 OperandArgument read_weight(Call& call, const OperandFields& fields, DType dtype,
                             bool input_gradient = false);
+// For OperandArgument::ready, of a weight of the given shape, [groups, in, out].
+quant::QuantizedTensor read_ready_weight(Call& call, const OperandFields& fields, const Recipe& recipe,
+                                         const std::array<int64_t, 3>& shape);
 // Check its offsets after Call::ready(), with the descriptor that is left in `descriptor`.
 OperandArgument read_splits(Call& call, const OperandFields& fields, DType dtype,
                             std::optional<quant::Descriptor>& descriptor);

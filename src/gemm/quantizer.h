@@ -34,6 +34,10 @@ class Quantizer {
   void multiply() const;
   void multiply(const auto& run_product) const { run_product(stage_, product_); }
 
+  // For a caller that completes the product itself, with the scratch that is left.
+  const Problem& product() const { return product_; }
+  const Stage& stage() const { return stage_; }
+
  private:
   Quantizer& rows(Operand& operand, bool is_gradient);
   void read_columns(const quant::QuantizedTensor& weights);

@@ -50,6 +50,7 @@ constexpr int64_t kMostStreamingRows = 64;
 constexpr int64_t kWidestGatheringFprop = 1792;
 constexpr int64_t kWidestGatheringDgrad = 512;
 constexpr int64_t kWidestGatheringWgrad = 640;
+constexpr int64_t kWidestGatheringCodes = 1024;
 // A shard's batch is cut into parts to keep its scratch below the first, but only down to the second: with
 // fewer rows, a part would spend its time on reading the weights again.
 constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;
@@ -150,6 +151,15 @@ bool gathers_in_loader(const Queue& queue, const Problem& product) {
     return (product.b.gathered ? product.a : product.b).matrix().cols <= kWidestGatheringWgrad;
   return product.product_width() <=
          (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+}
+
+bool gathers_codes(const Stage& stage, const Problem& product) {
+  if (getenv("TN_GC"))
+    return stage.runs() && product.product_width() <= atoi(getenv("TN_GC")) &&
+           select(product, current_card(stage.queue()));  // KNOB
+  return stage.runs() &&
+         (product.product_width() <= kWidestGatheringCodes || has_at_most(kMostStreamingRows, product)) &&
+         select(product, current_card(stage.queue())) != nullptr;
 }
 
 int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes) {

@@ -44,6 +44,9 @@ void run(Stage stage, const Problem& product);
 // For a product with a gathered operand: whether it is to stay so, rather than be given a sorted copy.
 bool gathers_in_loader(const Queue& queue, const Problem& product);
 
+// The same for gathered FP8 codes, which only some cards take. Give either answer the same scratch.
+bool gathers_codes(const Stage& stage, const Problem& product);
+
 // A shard needs scratch for all the slots that might be its own, though few are. This is the number of equal
 // parts in which it takes the tokens, with `row_bytes` of scratch for each slot.
 int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes);

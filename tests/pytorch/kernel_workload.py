@@ -15,9 +15,16 @@ from tests.pytorch.checks import FLOAT_TYPES, assert_close
 from tests.pytorch.contract.problem import Case, limited, place
 from tests.pytorch.contract.quant import SCHEMES
 from tests.pytorch.contract.table import OPERATIONS
-from tests.pytorch.experts_reference import random_layer
+from tests.pytorch.experts_reference import differentiate, random_layer
 from tests.pytorch.quant_reference import assert_same, uneven
-from tests.pytorch.quantized_reference import FORMATS, WEIGHT_FORMATS, exact, grouped_product, quantize_weight
+from tests.pytorch.quantized_reference import (
+    FORMATS,
+    WEIGHT_FORMATS,
+    exact,
+    grouped_product,
+    quantize_weight,
+    relative_error,
+)
 from turnout import _C
 from turnout.torch import experts, quantize, ragged_gather, sorted_experts, split_quantize
 from turnout.torch._operands import quantized_fields
@@ -230,6 +237,16 @@ def recipes(device):
             check(names[0], device, tokens=700, width=272, inner=272, experts=2, options={"recipe": recipe})
 
 
+def fused_fp8(device):
+    """Both types of gradient, with the epilogues in the products and, at a width of 80, as passes."""
+    for recipe, n in (("fp8_block", 128), ("fp8_block_hybrid", 128), ("fp8_block", 80)):
+        layer = random_layer(device, tokens=300, d=144, n=n, experts=2, bias=True)
+        with filled_with_nan(True), limited(sms=4):
+            got = differentiate(experts, layer, layer["x"], recipe=recipe)
+        want = differentiate(experts, layer, layer["x"])
+        assert all(relative_error(got[name], want[name]) < 0.15 for name in want)
+
+
 def sorted_rows(device):
     """Results that are weighted in the product, and with FP8 in a pass of its own."""
     check("experts-mapped", device, tokens=100)
@@ -327,6 +344,7 @@ PRODUCTS = [
     quantized_operands,
     two_quantized_operands,
     recipes,
+    fused_fp8,
     sorted_rows,
     adapters,
     batches,

@@ -7,7 +7,7 @@ new one needs only its line and its description here.
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Annotated, Any, TypedDict, TypeVar, get_args, get_type_hints
 
@@ -128,3 +128,17 @@ def read_options(
     if "recipe" in values:
         values |= recipe_fields(operation, values["recipe"])
     return arrays, values
+
+
+def fp8_preactivation_bytes(
+    options: Mapping[str, Any], is_bfloat16: bool, w_down: Sequence[int], width: int
+) -> int | None:
+    """Of a row of `width` pre-activations, if the layer trains as the fused FP8 one.
+
+    `w_down` is that weight's shape, or empty if either weight is frozen in a quantized form.
+    """
+    if options.get("recipe") != "fp8_block" or not is_bfloat16 or len(w_down) != 3:
+        return None
+    count, *widths = w_down
+    fits = count > 0 and all(length > 0 and length % 16 == 0 for length in widths)
+    return width + width // 32 + 8 if fits else None

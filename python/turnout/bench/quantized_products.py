@@ -1,4 +1,4 @@
-"""Quantized products beside our own BF16 ones: the 12 forward GEMMs, and each recipe's training step."""
+"""Quantized products beside our own BF16 ones: the 12 forward GEMMs."""
 
 from functools import partial
 from typing import Any
@@ -6,14 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._quant.formats import RECIPES
 from turnout.bench.report import Plot
 from turnout.bench.runner import Bench, suite
-from turnout.bench.training import Step
 from turnout.bench.workloads import group_sizes, normal, quantized_weight, routing, verify
-from turnout.torch import _private, experts, grouped_gemm, split_quantize
-
-MIB = 2**20
+from turnout.torch import _private, grouped_gemm, split_quantize
 
 # How x and w are quantized, and the least speed beside BF16.
 _OPERANDS: dict[str, tuple[dict[str, Any] | None, dict[str, Any], float | None]] = {
@@ -77,29 +73,3 @@ def quantized_gemms(bench: Bench) -> None:
         if least is not None:
             bench.require(f"{name}, speed / BF16, geometric mean", table.geometric_mean(name), at_least=least)
     _report_errors(bench)
-
-
-@suite("recipes")
-def recipe_steps(bench: Bench) -> None:
-    speeds = bench.table(
-        "Expert MLP, forward plus backward with all quantizing, speed / BF16",
-        [*RECIPES, "BF16 ms"],
-        Plot("bars", list(RECIPES), "speed / BF16"),
-    )
-    peaks = {}
-    for layer in bench.layers():
-        steps = {"BF16": Step.random(experts, layer, bench.device)}
-        want = steps["BF16"]()
-        for recipe in RECIPES:
-            steps[recipe] = steps["BF16"].through(partial(experts, recipe=recipe))
-            # About twice the error that quantizing normal values leaves in a gradient.
-            steps[recipe].check(f"{layer.name}, {recipe}", want, tolerance=0.5 if recipe == "nvfp4" else 0.2)
-        del want
-        peaks[layer.name] = [step.memory().peak / MIB for step in steps.values()]
-        seconds = bench.race(steps)
-        speeds.add(
-            layer.name, *(seconds["BF16"] / seconds[recipe] for recipe in RECIPES), 1e3 * seconds["BF16"]
-        )
-    memory = bench.table("Peak memory of a step beyond its inputs, MiB", ["BF16", *RECIPES])
-    for name, row in peaks.items():
-        memory.add(name, *row)

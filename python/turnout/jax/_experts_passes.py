@@ -1,6 +1,7 @@
 """The passes of the expert MLP, as calls of the C API, and what the forward pass keeps for the backward."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,7 @@ class Passes(Tokens):
     """The rules of `experts`, and with no token axes those of `sorted_experts`."""
 
     preactivation_width: int
+    preactivation_type: Any
     checkpoint_names: tuple[str, ...]
 
     def compute(self, call: Call, operands: Arrays, block: Block) -> Arrays:
@@ -48,7 +50,7 @@ class Passes(Tokens):
 
     def _preactivation(self, layer: Arrays) -> Spec:
         rows = layer["ids"].size if "ids" in layer else len(layer["x"])
-        return spec((rows, self.preactivation_width), layer["x"].dtype)
+        return spec((rows, self.preactivation_width), self.preactivation_type)
 
     def _kept(self, layer: Arrays) -> dict[str, Spec]:
         """What the backward pass reads of the forward pass, with a row for each slot."""
@@ -103,7 +105,7 @@ class Passes(Tokens):
             return super().derivative(call, primals, tangents)
         options, x = dict(call.options), primals["x"]
         k = primals["ids"].shape[-1] if "ids" in primals else 1
-        kept = {"preactivation": spec((*x.shape[:-1], k * self.preactivation_width), x.dtype)}
+        kept = {"preactivation": spec((*x.shape[:-1], k * self.preactivation_width), self.preactivation_type)}
         kept |= {
             name: spec((*x.shape[:-1], k * rank), x.dtype) for name, rank in hidden_widths(primals).items()
         }

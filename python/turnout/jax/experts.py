@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from turnout._rules.experts import ADAPTERS, ExpertOptions, read_options, shows_options
+from turnout._rules.experts import (
+    ADAPTERS,
+    ExpertOptions,
+    fp8_preactivation_bytes,
+    read_options,
+    shows_options,
+)
 from turnout._rules.options import check_token_shapes
 from turnout.jax._experts_passes import Passes
 from turnout.jax._library import Arrays, as_array, as_arrays, known, like
@@ -72,7 +78,12 @@ def _layer(
         layer, fields = layer | operands, fields | described
         width += 0 if name == "w_down" else output_width(w, transpose_w)
     names = (checkpoint_name,) if isinstance(checkpoint_name, str) else tuple(checkpoint_name)
-    passes = Passes(layer["x"].ndim - 1, preactivation_width=width, checkpoint_names=names)
+    dtype, w_down = layer["x"].dtype, layer["w_down"].shape if "w_up" in layer and "w_down" in layer else ()
+    if (size := fp8_preactivation_bytes(fields, dtype == jnp.bfloat16, w_down, width)) is not None:
+        width, dtype = size, np.dtype(np.uint8)
+    passes = Passes(
+        layer["x"].ndim - 1, preactivation_width=width, preactivation_type=dtype, checkpoint_names=names
+    )
     if "ids" not in layer:  # A sorted row's place decides its expert, so the rows are not split.
         passes = replace(passes, axes=0, fields=frozenset())
     return passes.run(operation, layer, {"out": like(layer["x"])}, fields, _MATRICES if transpose_w else ())[

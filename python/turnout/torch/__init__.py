@@ -1,5 +1,6 @@
 """turnout for PyTorch."""
 
+from turnout.torch._weight_cache import cached_weights
 from turnout.torch.batched import batched_gemm
 from turnout.torch.batched_linear import BatchedLinear, MXFP8Weight
 from turnout.torch.checkpoints import load_experts
@@ -30,6 +31,7 @@ __all__ = [
     "Routing",
     "balance_loss",
     "batched_gemm",
+    "cached_weights",
     "combine",
     "dequantize",
     "dispatch",

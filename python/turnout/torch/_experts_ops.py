@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._rules.experts import hidden_widths
+from turnout._rules.experts import fp8_preactivation_bytes, hidden_widths
+from turnout.torch._cached_fields import take_cached
 from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
 from turnout.torch._training import precision_fields, refuse_create_graph
@@ -53,7 +54,10 @@ def _experts(library: Library, layer: Tensors, options: Options, training: bool)
         return results
     if training:
         shape = layer["ids"].numel() if "ids" in layer else rows, _preactivation_width(layer, options)
-        results["preactivation"] = allocate(shape, (shape[1], 1), x.dtype)
+        w_down = layer["w_down"].shape if "w_up" in layer and "w_down" in layer else ()
+        size = fp8_preactivation_bytes(options, dtype is torch.bfloat16, w_down, shape[1])
+        length, kind = (shape[1], dtype) if size is None else (size, torch.uint8)
+        results["preactivation"] = allocate((shape[0], length), (length, 1), kind)
         for name, rank in hidden_widths(layer).items():
             results[name] = allocate((shape[0], rank), (rank, 1), dtype)
     _call(library, "experts", layer, options, results)
@@ -126,12 +130,15 @@ def _keep(ctx: Any, layer: Tensors, results: Tensors, training: bool) -> Tensors
     kept = layer | {name: results[name] for name in ("preactivation", *hidden_widths(layer))}
     # Not saved with the rest: other micro-batches add to the buffers before this one's backward pass.
     ctx.main_grads = {name.removeprefix("grad_"): kept.pop(name) for name in _MAIN_GRADS if name in kept}
+    ctx.cached = take_cached(kept, "w_up", "w_down")
     return kept
 
 
 def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
     refuse_create_graph("experts" if "ids" in layer else "sorted_experts")
     grads: Tensors = {}
+    layer |= ctx.cached
+    ctx.cached = {}  # The graph may outlive the step. A second backward pass quantizes the weights itself.
 
     def run(half: RecordOperator, names: tuple[str, ...], needs: set[str], *matrices: str) -> None:
         new = needs - ctx.main_grads.keys()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.torch._cached_fields import take_cached
 from turnout.torch._operands import operand_of
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
@@ -23,6 +24,8 @@ def grouped_gemm(
     side = "rows" if options.get("quantized_w_transposed") else "cols"
     width = tensors["w"].shape[-1:] if "w" in tensors else (options[f"quantized_w_{side}"],)
     out = x.new_empty((*x.shape[:1], *width), dtype=dtype)
+    if "w" in tensors and "quantized_w_row_data" in tensors:  # The weight is here for its gradient alone.
+        tensors = {name: tensor for name, tensor in tensors.items() if name != "w"}
     library.grouped_gemm(tensors, options, precision_fields(x.dtype), out=out)
     return {"out": out}
 
@@ -66,7 +69,9 @@ def _keep_gemm(
     ctx.bias_dtype = tensors["bias"].dtype if "bias" in tensors else None
     ctx.dtype = tensors.get("x", tensors.get("w", results["out"])).dtype
     rows = ("x", "quantized_x") if "w" in ctx.needed else ()
-    return _only(tensors, "group", "seed", "w", "quantized_w", *rows)
+    kept = _only(tensors, "group", "seed", "w", "quantized_w", *rows)
+    ctx.cached = take_cached(kept, "w")
+    return kept
 
 
 def _gemm_backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
@@ -74,13 +79,15 @@ def _gemm_backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor)
         refuse_create_graph("grouped_gemm with a recipe")
     shared, options = _only(saved, "group", "seed"), _only(ctx.options, "group", "recipe")
     grads = {}
+    cached, ctx.cached = ctx.cached, {}  # The graph may outlive the step.
     if wanted - {"bias"}:
         # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
         operand = grad_out.to(ctx.dtype).contiguous()
     if "x" in wanted:
         w = {"w": saved["w"].mT} if "w" in saved else _only(saved, "quantized_w")
+        w |= cached
         dgrad = options | _only(ctx.options, "quantized_w")
-        if "w" not in saved:
+        if "quantized_w_row_data" in w:
             dgrad["quantized_w_transposed"] = not dgrad["quantized_w_transposed"]
         if "w" not in saved or "recipe" in options:
             dgrad["input_gradient"] = not ctx.options.get("input_gradient")

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 
 NAMES = {
     "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "assert_async": "torch:_assert_async",
+    "base_of_view": "torch:Tensor._base.__get__",
     "current_autograd_node": "torch._C:_current_autograd_node",
     "current_cuda_device": "torch._C:_cuda_getDevice",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
@@ -35,6 +37,7 @@ NAMES = {
     "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "set_deterministic": "torch._C:_set_deterministic_algorithms",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
+    "version_of": "torch:Tensor._version.__get__",
     "will_execute": "torch._C:_will_engine_execute_node",
 }
 

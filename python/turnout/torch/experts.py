@@ -11,11 +11,13 @@ from turnout._rules.options import check_token_shapes
 from turnout.torch import _experts_ops as ops
 from turnout.torch import _private
 from turnout.torch._arguments import check_tensor, check_tensors
+from turnout.torch._cached_fields import put_cached
 from turnout.torch._operands import check_weight_main_grad, put_quantized, put_weight
 from turnout.torch._operator import with_shape
 from turnout.torch._recipes import seed_fields
 from turnout.torch._record_operator import Options, Tensors, given
 from turnout.torch._training import autocast_fields
+from turnout.torch._weight_cache import open_cache
 from turnout.torch.quantized import Quantized
 
 
@@ -82,6 +84,9 @@ def _run_layer(
             if bias is not None:
                 check_tensor(operation, name, bias)
                 layer[name] = bias
+    if (cache := open_cache()) is not None:
+        put_cached(cache, ("w_gate", "w_up"), layer, fields)
+        put_cached(cache, ("w_down",), layer, fields)
     if _private.any_autocast_enabled():
         autocast_fields(layer, ("x", "w_up", "w_gate", "w_down", "b_up", "b_down"))
     if main_grad_up is not None or main_grad_down is not None:

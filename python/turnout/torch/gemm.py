@@ -6,11 +6,13 @@ from torch import Tensor
 from turnout._rules.options import recipe_fields
 from turnout.torch import _gemm_ops as ops
 from turnout.torch._arguments import check_devices, check_float_type, check_tensor, check_tensors
+from turnout.torch._cached_fields import put_cached
 from turnout.torch._operands import check_weight_main_grad, put_weight, quantized_fields
 from turnout.torch._operator import with_shape
 from turnout.torch._recipes import seed_fields
 from turnout.torch._record_operator import Options, Tensors
 from turnout.torch._training import autocast, autocast_fields, is_autocasting
+from turnout.torch._weight_cache import open_cache
 from turnout.torch.quantized import GroupedQuantized, Quantized
 
 
@@ -54,6 +56,10 @@ def grouped_gemm(
     if not isinstance(x, GroupedQuantized):
         check_tensor("grouped_gemm", "x", x)
         tensors["x"] = x
+    if recipe is not None:
+        options |= recipe_fields("grouped_gemm", recipe)
+    if (cache := open_cache()) is not None:
+        put_cached(cache, ("w",), tensors, options)
     autocast_fields(tensors, ("x", "w"))
     dtype = (tensors["x"] if "x" in tensors else tensors.get("w", x)).dtype
     if isinstance(x, GroupedQuantized):
@@ -72,7 +78,6 @@ def grouped_gemm(
     else:
         options["group_offset"] = group_offset
     if recipe is not None:
-        options |= recipe_fields("grouped_gemm", recipe)
         tensors |= seed_fields(options["recipe"], w.device)
     return ops.grouped_gemm(tensors, options, out_dtype or dtype, main_grad)["out"]
 

@@ -4,14 +4,17 @@
 #include <functional>
 
 #include "core/stage.h"
-#include "gemm/problem.h"
+#include "gemm/quantizing_epilogue.h"
 
 namespace turnout::gemm::fallback {
 
 void run_fprop_or_dgrad(Stage stage, const Problem& product);
 void run_wgrad(Stage stage, const Problem& product);
+// For a product whose epilogue quantizes.
+void store_then_quantize(Stage stage, const Problem& product);
 
 inline void run(const Stage& stage, const Problem& product) {
+  if (quantizes_results(product)) return store_then_quantize(stage, product);
   (product.kind == Kind::kWgrad ? run_wgrad : run_fprop_or_dgrad)(stage, product);
 }
 

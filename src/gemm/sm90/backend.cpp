@@ -129,8 +129,8 @@ bool takes(const Problem& product) {
   if (product.kind == Kind::kBgrad || product.kind == Kind::kEpilogue) return false;
   if (product.b.quantized != nullptr) return packed::sm90::takes(product);
   if (product.next != nullptr) return takes_with_next(product);
-  if (!is_basic(product)) return false;
   if (product.scales_steps()) return takes_scaled(product);
+  if (!is_basic(product)) return false;
   return product.kind == Kind::kWgrad ? takes_wgrad(product) : takes_fprop_or_dgrad(product);
 }
 

@@ -13,4 +13,8 @@ void run(void* stream, const Problem& product, void* workspace);
 bool takes_scaled(const Problem& product);
 void run_scaled(void* stream, const Problem& product);
 
+// For those of them whose epilogues quantize. `a` is the type of the rows.
+struct Params;
+void launch_quantizing(void* stream, const Params& params, Finish finish, DType a);
+
 }  // namespace turnout::gemm::sm90

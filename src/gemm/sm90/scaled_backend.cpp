@@ -1,6 +1,7 @@
 // The scaled products on the Hopper kernel.
 #include "cuda/device.h"
 #include "gemm/operands.h"
+#include "gemm/quantizing_epilogue.h"
 #include "gemm/sm90/backend.h"
 #include "gemm/sm90/layouts.h"
 #include "gemm/sm90/params.h"
@@ -36,9 +37,9 @@ bool holds_for_whole_steps(const Scales& scales, const Matrix& a) {
          scales.depth_run % (is_fp8(a) ? 2 * kTileK : kTileK) == 0;
 }
 
-bool differs_within_half_tiles(const Scales& scales, int64_t columns) {
+bool differs_within_boxes(const Scales& scales, int64_t columns) {
   return scales.values && scales.values.first.row_stride != 0 && scales.line_run < columns &&
-         scales.line_run % kNarrowTileN != 0;
+         scales.line_run % cuda::kBoxSide != 0;
 }
 
 Params scaled_params(const Extents& extents, const Problem& product) {
@@ -53,7 +54,7 @@ Params scaled_params(const Extents& extents, const Problem& product) {
           .bias = product.epilogue.bias,
           .bias_in_vectors = loads_in_vectors(product.epilogue.bias, DType::kBFloat16),
           .scaled = true,
-          .column_scales = differs_within_half_tiles(product.b.scales, extents.n),
+          .column_scales = differs_within_boxes(product.b.scales, extents.n),
           .a_scales = or_none(product.a.scales),
           .b_scales = or_none(product.b.scales),
           .first_blocks = product.first_blocks};
@@ -91,9 +92,52 @@ void run_wgrad(void* stream, const Problem& product) {
   launch_scaled_wgrad(stream, params, product.a.dtype(), product.b.dtype());
 }
 
+bool has_paired_gates(const Problem& product) {
+  return product.multiplies_pairs() && !product.epilogue.activation.interleaved;
+}
+
+// The fused FP8 layer's own operands and results are aligned, and have a scale for each step.
+bool takes_quantizing(const Problem& product) {
+  const bool can_pair = !has_paired_gates(product) || product.output_width() % cuda::kBoxSide == 0;
+  return can_pair && product.b.dtype() == DType::kFloat8E4M3 && is_k_major(product.b.data) &&
+         cuda::is_mappable(as_loaded(product.a.matrix())) &&
+         cuda::is_mappable(as_loaded(product.b.data.transposed())) && !getenv("TN_UNFUSED");  // KNOB
+}
+
+void run_quantizing(void* stream, const Problem& product) {
+  const Epilogue& epilogue = product.epilogue;
+  const Matrix x = as_loaded(product.a.matrix());
+  const MatrixStack w = as_loaded(product.b.data.transposed());
+  Params params = scaled_params({product.groups.count, product.groups.rows, x.cols, w.first.rows, false,
+                                 kScaledOperandBoxes, product.groups.likely_rows()},
+                                product);
+  if (product.multiplies_pairs()) {
+    params.tiling.tile_n = kWideTileN;
+    params.tiling.stages = kScaledOperandBoxes * kTileK / (kTileM + kWideTileN);
+  }
+  params.slots = product.slots;
+  params.activation = epilogue.activation;
+  params.preactivation = epilogue.preactivation;
+  params.grad_preactivation = epilogue.grad_preactivation;
+  params.dots = epilogue.dots;
+  if (product.a.gathered) {
+    params.gathered = x;
+  } else {
+    params.a_map = cuda::map_ragged_rows(x);
+  }
+  params.paired_gates = has_paired_gates(product);
+  params.gate_columns = params.paired_gates ? params.n / 2 : 0;
+  const int64_t lines = params.n - params.gate_columns;
+  for (int64_t i = 0; i * lines < params.n; ++i)
+    params.b_maps.at(i) = cuda::map_stack({w.first.row_range(i * lines, lines), w.count, w.stride});
+  launch_quantizing(stream, params, epilogue.finish, product.a.dtype());
+}
+
 }  // namespace
 
 bool takes_scaled(const Problem& product) {
+  if (quantizes_results(product)) return takes_quantizing(product);
+  if (!is_basic(product)) return false;
   if (product.kind == Kind::kWgrad) return takes_wgrad(product);
   const Matrix& x = product.a.matrix();
   const bool k_major = is_k_major(product.b.data);
@@ -104,6 +148,7 @@ bool takes_scaled(const Problem& product) {
 }
 
 void run_scaled(void* stream, const Problem& product) {
+  if (quantizes_results(product)) return run_quantizing(stream, product);
   if (product.kind == Kind::kWgrad)
     return run_wgrad(stream, is_k_major(product.out.data) ? transposed(product) : product);
   const Matrix x = as_loaded(product.a.matrix());

@@ -3,19 +3,18 @@
 // For each K step and each 128 columns, the tensor cores give a partial sum that is scaled and added to the
 // total in float32. That also keeps the FP8 tensor cores, which add with fewer bits, to 128 terms. A
 // warpgroup cannot multiply while it adds, so the other one fills that time. The totals and the partial sum
-// leave no registers for a staged tile: results wait in shared memory, and leave from there by TMA.
+// leave no registers for a staged tile: results go to shared memory, and the epilogue runs at once.
 #pragma once
 
-#include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "gemm/sm90/bias.cuh"
 #include "gemm/sm90/epilogue_store.cuh"
 #include "gemm/sm90/loaders.cuh"
-#include "gemm/sm90/scales.cuh"
+#include "gemm/sm90/scaled_epilogues.cuh"
 
 namespace turnout::gemm::sm90 {
 
-template <typename A, typename B, bool kWgrad, bool kBKMajor>
+template <typename A, typename B, bool kWgrad, bool kBKMajor, typename TileEpilogue = ScaledStore<kWgrad>>
 class ScaledConsumer {
  public:
   static constexpr bool kScaled = true;
@@ -31,11 +30,17 @@ class ScaledConsumer {
       if (tile.steps == Tile::kNoMore) break;
       if (tile.height <= warpgroup() * kBoxSide) {
         stage_.pass(tile.steps);
-      } else if (is_wide(params_, tile.n)) {
-        multiply<kWideTileN>(tile);
-      } else {
-        multiply<kNarrowTileN>(tile);
+        continue;
       }
+      const Strip strip = strip_of(tile, warp_);
+      const TileEpilogue epilogue{params_, strip};
+      const bool wide = is_wide(params_, tile.n);
+      if (wide) {
+        multiply<kWideTileN>(strip, tile.steps);
+      } else {
+        multiply<kNarrowTileN>(strip, tile.steps);
+      }
+      epilogue.run(wide ? 2 : 1, staging());
     }
     ptx::bulk_wait();
   }
@@ -45,37 +50,39 @@ class ScaledConsumer {
 
   __device__ __forceinline__ int warpgroup() const { return warp_ / 4; }
 
+  __device__ __forceinline__ uint32_t staging() const {
+    return ptx::shared_address(scaled_memory().results[warp_]);
+  }
+
   template <int kColumns>
-  __device__ __forceinline__ void multiply(const Tile& tile) {
-    const Strip strip = strip_of(tile, warp_);
+  __device__ __forceinline__ void multiply(const Strip& strip, int steps) {
     const LaneColumns columns(params_);
-    const TileBias<BFloat16> bias(params_, columns, strip, !kWgrad);
+    const TileBias<BFloat16> bias(params_, columns, strip, TileEpilogue::kTakesBias);
     Accumulators<kColumns> accumulators{};
-    if (params_.column_scales) {
-      add_steps<true>(accumulators, tile.steps);
+    if (TileEpilogue::kStores && params_.column_scales) {
+      add_steps<true>(accumulators, steps);
     } else {
-      add_steps<false>(accumulators, tile.steps);
+      add_steps<false>(accumulators, steps);
     }
 
-    const uint32_t staging = ptx::shared_address(scaled_memory().results[warp_]);
-    ptx::bulk_wait_for_reads();
-    if (!kWgrad && params_.bias) {
-      bias.stage(staging);
-      add_staged_bias(accumulators, staging);
+    if (TileEpilogue::kStores) ptx::bulk_wait_for_reads();
+    if (TileEpilogue::kTakesBias && params_.bias) {
+      bias.stage(staging());
+      add_staged_bias(accumulators, staging());
     }
-    const DType dtype = params_.out.first.dtype;
+    const DType dtype = TileEpilogue::kStores ? params_.out.first.dtype : DType::kBFloat16;
     if (dtype == DType::kFloat32)
       return store_floats<false, true>(params_, strip, accumulators,
                                        params_.out[strip.group].template at<float>(0));
     __syncwarp();
     if (dtype == DType::kBFloat16) {
-      stage_results<BFloat16>(accumulators, staging);
+      stage_results<BFloat16>(accumulators, staging());
     } else {
-      stage_results<Float16>(accumulators, staging);
+      stage_results<Float16>(accumulators, staging());
     }
-    store_results<kColumns>(strip, staging);
   }
 
+  // The scales are read while the tensor cores run.
   template <bool kColumnScales, int kColumns>
   __device__ __forceinline__ void add_steps(Accumulators<kColumns>& accumulators, int steps) {
     constexpr int kHalves = kColumns / kHalfColumns;
@@ -83,23 +90,35 @@ class ScaledConsumer {
     for (int step = 0; step < steps; ++step, stage_.advance()) {
       const StageScales& scales = scaled_memory().scales[stage_.index()];
       const uint32_t row_scales = ptx::shared_address(scales.a) + 4 * (warp_ * kWarpRows + lane_index() / 4);
-      const uint32_t column_scales = ptx::shared_address(scales.b);
       stage_.wait_until_full();
-      const float rows[2] = {ptx::ld_shared_f32(row_scales), ptx::ld_shared_f32(row_scales + 4 * 8)};
-      const float halves[2] = {ptx::ld_shared_f32(column_scales), ptx::ld_shared_f32(column_scales + 4)};
+      float2 rows;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         Partial partial;
         issue(partial, half);
+        __syncwarp();  // or ptxas would wait for these loads between two wgmmas
+        if (half == 0) rows = {ptx::ld_shared_f32(row_scales), ptx::ld_shared_f32(row_scales + 4 * 8)};
+        const uint32_t columns =
+            ptx::shared_address(scales.b) + 4 * half * (kColumnScales ? kHalfColumns : 2);
+        const float first = ptx::ld_shared_f32(columns);
+        const float second = kColumnScales ? first : ptx::ld_shared_f32(columns + 4);
+        const bool differ = kColumnScales && differ_from(first, columns);
+        const float2 boxes[2] = {{rows.x * first, rows.y * first}, {rows.x * second, rows.y * second}};
         cute::warpgroup_wait<0>();
         ptx::pin(partial.values);
         float* total = accumulators.values + half * kHalfColumns / 2;
-        if constexpr (kColumnScales)
-          add(total, partial, {rows[0], rows[1]}, column_scales + 4 * kHalfColumns * half);
+        if (differ) add(total, partial, rows, columns);
         if (half == kHalves - 1) release_stage();
-        if constexpr (!kColumnScales) add(total, partial, {rows[0] * halves[half], rows[1] * halves[half]});
+        if (!differ) add(total, partial, boxes);
       }
     }
+  }
+
+  // Whether any of 128 columns has another scale. If none has, adding takes half the instructions.
+  __device__ __forceinline__ static bool differ_from(float scale, uint32_t column_scales) {
+    const uint4 own = ptx::ld_shared_v4(column_scales + 16 * lane_index());
+    const uint32_t bits = __float_as_uint(scale);
+    return __any_sync(kAllLanes, ((own.x ^ bits) | (own.y ^ bits) | (own.z ^ bits) | (own.w ^ bits)) != 0);
   }
 
   __device__ __forceinline__ void release_stage() const {
@@ -125,9 +144,10 @@ class ScaledConsumer {
     cute::warpgroup_commit_batch();
   }
 
-  __device__ __forceinline__ static void add(float* total, const Partial& partial, float2 rows) {
+  __device__ __forceinline__ static void add(float* total, const Partial& partial, const float2 (&boxes)[2]) {
 #pragma unroll
     for (int i = 0; i < kHalfColumns / 2; ++i) {
+      const float2 rows = boxes[i / (kBoxSide / 2)];
       total[i] = fmaf(partial.values[i], i % 4 < 2 ? rows.x : rows.y, total[i]);
       cute::warpgroup_fence_operand(total[i]);
     }
@@ -147,41 +167,6 @@ class ScaledConsumer {
     }
 #pragma unroll
     for (int i = 0; i < kHalfColumns / 2; ++i) cute::warpgroup_fence_operand(total[i]);
-  }
-
-  template <typename T, int kColumns>
-  __device__ __forceinline__ static void stage_results(const Accumulators<kColumns>& accumulators,
-                                                       uint32_t staging) {
-    const int lane = lane_index();
-    const uint32_t row = staging + lane % 16 * 128;
-#pragma unroll
-    for (int j = 0; j < kColumns / 16; ++j) {
-      const auto pair = [&](int i) {
-        return cuda::pack_pair<T>(accumulators.values[8 * j + 2 * i], accumulators.values[8 * j + 2 * i + 1]);
-      };
-      const uint32_t swizzled_chunk = (j % 4 * 2 + lane / 16) ^ (lane % 8);
-      ptx::stmatrix_x4<false>(row + j / 4 * kResultBoxBytes + 16 * swizzled_chunk, pair(0), pair(1), pair(2),
-                              pair(3));
-    }
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void store_results(const Strip& strip, uint32_t staging) const {
-    ptx::fence_proxy_async();
-    __syncwarp();
-    if (!ptx::elect_sync() || strip.rows <= 0) return;
-#pragma unroll
-    for (int box = 0; box < kColumns / kBoxSide; ++box) {
-      const int column = strip.column + box * kBoxSide;
-      if constexpr (kWgrad) {
-        ptx::tma_store(params_.out_map, int3{column, strip.row, strip.group},
-                       staging + box * kResultBoxBytes);
-      } else {
-        ptx::tma_store(params_.out_map, ragged_box(strip.row + strip.rows, strip.row, column),
-                       staging + box * kResultBoxBytes);
-      }
-    }
-    ptx::bulk_commit();
   }
 
   const Params& params_;

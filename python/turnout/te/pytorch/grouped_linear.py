@@ -27,7 +27,8 @@ from turnout.torch import Quantized, _private
 from turnout.torch._arguments import as_integer, check_tensor
 from turnout.torch._operator import with_shape
 from turnout.torch._recipes import draw_seed, quantize_weight
-from turnout.torch._training import autocast
+from turnout.torch._training import autocast, is_autocasting
+from turnout.torch._weight_cache import WeightCache, open_cache
 
 __all__ = ["GroupedLinear"]
 
@@ -118,7 +119,7 @@ class GroupedLinear(nn.Module):
         self.save_original_input, self.use_grouped_tensor = save_original_input, use_grouped_tensor
         self._deferred: deque[Callable[[], None]] | None = deque() if delay_wgrad_compute else None
         self._after_backward_dw: list[Callable[[], Any]] = []
-        self._cached: tuple[str, Quantized] | None = None
+        self._cached: WeightCache | None = None
         self._make_parameters(torch.device(device), params_dtype)
 
     def _names(self, kind: str) -> list[str]:
@@ -216,10 +217,15 @@ class GroupedLinear(nn.Module):
             return QuantizedWeight.join(weights)
         if recipe is None or is_first is None:
             self._cached = None
+        elif is_first or not isinstance(self._cached, WeightCache):  # An older pickle has a tuple here.
+            self._cached = WeightCache()
+        cache = self._cached or open_cache()
+        if recipe is None or cache is None:
             return autocast(stacked(weights, 3))
-        if is_first or self._cached is None or self._cached[0] != recipe:
-            self._cached = recipe, quantize_weight(autocast(stacked(weights, 3)), recipe)
-        return self._cached[1]
+        dtype = is_autocasting(weights[0]) and torch.get_autocast_dtype(weights[0].device.type)
+        return cache.get(
+            weights, (recipe, dtype), lambda: quantize_weight(autocast(stacked(weights, 3)), recipe)
+        )
 
     @_private.disable_dynamo
     def forward(
@@ -236,7 +242,8 @@ class GroupedLinear(nn.Module):
             m_splits: each group's rows, 0 included. A tensor on the input's device is never read by the host.
                 Rows after the last group are zero, in `out` and `dgrad_out` too.
             is_first_microbatch: True quantizes the weights under a recipe and keeps them, and overwrites
-                `main_grad`. False reuses them, and None quantizes on every call.
+                `main_grad`. False reuses them unless they have changed. None quantizes on every call, outside
+                `turnout.torch.cached_weights()`.
             out: a buffer [rows, out_features] for the result.
             dgrad_out: a buffer [rows, in_features] for the input's gradient.
         """

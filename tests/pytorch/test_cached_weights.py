@@ -1,0 +1,206 @@
+"""`cached_weights()`: one copy of a weight for many calls, the same results, and nothing stale."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import turnout.te.pytorch as te
+from turnout import _C
+from turnout.te.common.recipe import Float8BlockScaling
+from turnout.torch import MoE, _recipes, cached_weights, experts, grouped_gemm
+
+from .checks import assert_same_bits
+from .experts_reference import differentiate, random_layer
+from .quantized_reference import RECIPES, quantize_weight
+
+pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes x")
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """A weak reference to the codes of each weight that Python has quantized."""
+    codes, quantize = [], _recipes.quantize
+
+    def recorded(*arguments, **options):
+        quantized = quantize(*arguments, **options)
+        codes.append(weakref.ref(quantized._buffers["row_data"]))
+        return quantized
+
+    monkeypatch.setattr(_recipes, "quantize", recorded)
+    return codes
+
+
+def module(device="cpu", dtype=BF16, **options):
+    layer = MoE(64, 32, 4, 2, device=device, dtype=dtype, **{"recipe": "fp8_block"} | options)
+    return layer, torch.randn(40, 64, device=device, dtype=dtype, requires_grad=True)
+
+
+def results(layer, x, run=None):
+    torch.manual_seed(1)
+    y = (run or layer)(x)
+    named = {"x": x, **dict(layer.named_parameters())}
+    return {"y": y} | dict(
+        zip(named, torch.autograd.grad(y, list(named.values()), x.to(y.dtype)), strict=True)
+    )
+
+
+@pytest.mark.parametrize(("n", "pair"), [(128, False), (48, True), (37, False)])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_microbatches_share_one_copy_and_get_the_same_bits(device, made, recipe, n, pair):
+    layer = random_layer(device, tokens=50, d=144, n=n, experts=3, bias=True, pair=pair, out_in=not pair)
+    layer = {name: value.requires_grad_() if name == "w_down" else value for name, value in layer.items()}
+    sizes = torch.tensor([20, 0, 30], device=device)
+
+    def both(x, w_down, **rest):
+        torch.manual_seed(1)
+        y = experts(x, w_down=w_down, **rest, recipe=recipe)
+        return torch.cat([y, grouped_gemm(y, w_down.mT, sizes, recipe=recipe)], dim=1)
+
+    grad = torch.randn(50, 144 + n, device=device)
+    want = differentiate(both, layer, grad)
+    with cached_weights():
+        assert_same_bits(differentiate(both, layer, grad), want)
+        made.clear()
+        for _ in range(3):
+            y = both(**layer)
+            assert_same_bits(
+                {"out": y, "w_down": torch.autograd.grad(y, layer["w_down"], grad.to(BF16))[0]}, want
+            )
+        assert len(made) == 3
+    assert not any(codes() is not None for codes in made)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_autocast_converts_a_weight_once(device, recipe):
+    layer, x = module(device, torch.float32, recipe=recipe)
+
+    def converted():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            layer(x)
+        return [tensor for tensor in saved if tensor.ndim == 3]
+
+    with torch.autocast(device.type, BF16):
+        want = results(layer, x)
+        with cached_weights():
+            with torch.inference_mode():
+                layer(x.detach())
+            first, second = converted(), converted()
+            assert_same_bits(results(layer, x), want)
+    assert [w.dtype for w in first] == [BF16] * 2
+    assert [w.data_ptr() for w in first] == [w.data_ptr() for w in second]
+
+
+def step(layer, **options):
+    for parameter in layer.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.AdamW(layer.parameters(), lr=0.1, **options).step()
+
+
+CHANGES = {
+    "a few elements": lambda layer: layer.up_weight.detach()[:, 7, 3].fill_(5),
+    "optimizer": step,
+    "fused optimizer": lambda layer: step(layer, fused=True),
+    "load": lambda layer: layer.load_state_dict({n: t.flip(-1) for n, t in layer.state_dict().items()}),
+    "new data": lambda layer: setattr(layer.down_weight, "data", layer.down_weight.data.flip(0)),
+    "through data": lambda layer: layer.down_weight.data[2].mul_(2),
+    "recipe": lambda layer: setattr(layer, "recipe", "nvfp4"),
+}
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_weight_is_never_served_stale(cpu_or_gpu, change, dtype):
+    if change == "through data" and cpu_or_gpu.type == "cuda":
+        pytest.skip("on a GPU it is an error that ends the process")
+    layer, x = module(cpu_or_gpu, dtype)
+    with torch.autocast(cpu_or_gpu.type, BF16):
+        with cached_weights():
+            before = results(layer, x)
+            CHANGES[change](layer)
+            torch.clear_autocast_cache()
+            after = results(layer, x)
+        assert not torch.equal(before["y"], after["y"])
+        assert_same_bits(after, results(layer, x))
+
+
+def test_a_copy_goes_with_its_weight_and_blocks_nest(made):
+    layer, x = module()
+    with cached_weights(), torch.no_grad():
+        with cached_weights():
+            layer(x)
+        layer(x)
+        assert [codes() is not None for codes in made] == [True] * 2
+        del layer
+        assert [codes() is not None for codes in made] == [False] * 2
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_checkpointing_may_cross_the_edge_of_the_block(device, inside):
+    layer, x = module(device)
+    want = results(layer, x)
+    with cached_weights() if inside == "forward" else contextlib.nullcontext():
+        y = checkpoint(layer, x, use_reentrant=False)
+    with cached_weights() if inside == "backward" else contextlib.nullcontext():
+        for _ in range(2):
+            assert torch.equal(torch.autograd.grad(y, x, x, retain_graph=True)[0], want["x"])
+
+
+def test_a_compiled_call_follows_its_weights():
+    layer, x = module()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with cached_weights():
+        for _ in range(2):
+            assert_same_bits(results(layer, x, compiled), results(layer, x))
+            step(layer)
+
+
+def test_a_captured_call_follows_its_weights(gpu):
+    layer, x = module(gpu)
+    with cached_weights(), torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer(x)
+        layer.up_weight.mul_(2)
+        graph.replay()
+        assert torch.equal(y, layer(x))
+
+
+def test_is_first_microbatch_is_the_same_cache(device, made):
+    layer = te.GroupedLinear(3, 32, 48, params_dtype=BF16, device=device)
+    x, sizes = torch.randn(20, 32, device=device, dtype=BF16), [5, 0, 15]
+    with te.autocast(recipe=Float8BlockScaling()), torch.no_grad():
+        first = layer(x, sizes, is_first_microbatch=True)
+        assert torch.equal(layer(x, sizes, is_first_microbatch=False), first)
+        assert len(made) == 1
+        assert torch.equal(copy.deepcopy(layer)(x, sizes, is_first_microbatch=False), first)
+        layer.weight2.mul_(2)
+        changed = layer(x, sizes, is_first_microbatch=False)
+        assert not torch.equal(changed, first)
+        assert torch.equal(changed, layer(x, sizes))
+        made.clear()
+        with cached_weights():
+            assert all(torch.equal(layer(x, sizes), changed) for _ in range(2))
+        assert len(made) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "message"),
+    [
+        ({"block": (128, 128)}, 32, "quantized_w_up must have both copies in the recipe's format"),
+        ({"columnwise": True}, 32, "quantized_w_up must have both copies in the recipe's format"),
+        ({"block": (128, 128), "columnwise": True}, 16, r"quantized_w_up must have shape \[8, 16, 32\]"),
+    ],
+)
+def test_c_refuses_a_copy_that_is_not_the_recipes(options, rows, message):
+    layer = random_layer("cpu", tokens=4, d=16, n=16)
+    ready = quantize_weight(layer["w_up"][..., :rows], format="fp8", **options)
+    fields = ready._layout.descriptor("quantized_w_up", ready._buffers) | {"quantized_w_up_transposed": True}
+    with pytest.raises(ValueError, match=message):
+        _C.experts(layer, fields, recipe="fp8_block", out=torch.empty_like(layer["x"]))
