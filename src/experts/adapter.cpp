@@ -18,42 +18,58 @@ thin::Products products_over(const gemm::Problem& product, const gemm::Operand& 
 
 }  // namespace
 
-gemm::Segment fprop_term(Stage& stage, const Adapter& adapter, const gemm::Problem& fprop) {
-  if (!adapter) return {};
-  const DType dtype = fprop.a.dtype();
-  thin::Products products = products_over(fprop, fprop.a, fprop.slots);
-  products.projected = adapter.hidden ? adapter.hidden.matrix()
-                                      : stage.take_matrix(dtype, fprop.groups.rows, adapter.padded_rank());
-  Stage briefly = stage;
-  products.factor = thin::pack(briefly, adapter.a.stack().transposed(), adapter.scale, dtype);
-  thin::run(briefly, products);
-  return {gemm::Operand::rows(products.projected), {thin::pack(stage, adapter.b.stack(), 1, dtype)}};
+AdapterSteps::AdapterSteps(Stage& stage, const Adapter& adapter, gemm::Problem& product, bool is_run)
+    : adapter_(adapter), product_(product) {
+  if (!adapter) return;
+  const DType dtype = product.a.dtype();
+  const bool is_fprop = product.kind == gemm::Kind::kFprop;
+  projected_ = is_fprop && adapter.hidden
+                   ? adapter.hidden.matrix()
+                   : stage.take_matrix(dtype, product.groups.rows, adapter.padded_rank());
+  if (!is_run) return;
+  product.adapter = {
+      gemm::Operand::rows(projected_),
+      {thin::pack(stage, is_fprop ? adapter.b.stack() : adapter.a.stack().transposed(), 1, dtype)}};
 }
 
-gemm::Segment backward_term(Stage& stage, const Adapter& adapter, const gemm::Problem& dgrad, bool is_run,
-                            const AdapterInput& input) {
-  if (!adapter) return {};
-  const DType dtype = dgrad.a.dtype();
-  thin::Products of_grad = products_over(dgrad, dgrad.a, dgrad.slots);
-  of_grad.projected = stage.take_matrix(dtype, dgrad.groups.rows, adapter.padded_rank());
-  if (adapter.grad_b) {
-    of_grad.thin = adapter.hidden.matrix();
-    of_grad.gradient = adapter.grad_b.stack();
-  }
-  Stage briefly = stage;
-  if (is_run || adapter.grad_a) of_grad.factor = thin::pack(briefly, adapter.b.stack(), adapter.scale, dtype);
-  thin::run(briefly, of_grad);
+bool AdapterSteps::can_copy(const Queue& queue) const {
+  return product_.adapter && thin::takes_one_pass(queue, product_.groups, product_.a.dtype(),
+                                                  product_.a.matrix().cols, adapter_.padded_rank());
+}
 
-  if (adapter.grad_a) {
-    thin::Products of_x = products_over(dgrad, input.rows, input.slots.weights ? input.slots : dgrad.slots);
-    of_x.activation = input.activation;
-    of_x.thin = of_grad.projected;
-    of_x.gradient = adapter.grad_a.stack().transposed();
-    thin::run(stage, of_x);
+// The pass over the product's `a`. `factor` is optional.
+void AdapterSteps::read_rows(Stage stage, const MatrixStack* factor) const {
+  thin::Products products = products_over(product_, product_.a, product_.slots);
+  if (factor != nullptr) products.factor = thin::pack(stage, *factor, adapter_.scale, product_.a.dtype());
+  products.projected = projected_;
+  if (adapter_.grad_b) {
+    products.thin = adapter_.hidden.matrix();
+    products.gradient = adapter_.grad_b.stack();
   }
-  if (!is_run) return {};
-  return {gemm::Operand::rows(of_grad.projected),
-          {thin::pack(stage, adapter.a.stack().transposed(), 1, dtype)}};
+  if (copy_ && copy_.rows_aligned()) {
+    products.copy = copy_;
+    product_.a = gemm::Operand::rows(copy_);
+  }
+  thin::run(stage, products);
+}
+
+void AdapterSteps::project(const Stage& stage) const {
+  if (!adapter_) return;
+  const MatrixStack factor = adapter_.a.stack().transposed();
+  read_rows(stage, &factor);
+}
+
+void AdapterSteps::differentiate(const Stage& stage, const AdapterInput& input) const {
+  if (!adapter_) return;
+  const MatrixStack factor = adapter_.b.stack();
+  read_rows(stage, product_.adapter || adapter_.grad_a ? &factor : nullptr);
+  if (!adapter_.grad_a) return;
+  thin::Products products =
+      products_over(product_, input.rows, input.slots.weights ? input.slots : product_.slots);
+  products.activation = input.activation;
+  products.thin = projected_;
+  products.gradient = adapter_.grad_a.stack().transposed();
+  thin::run(stage, products);
 }
 
 }  // namespace turnout::experts

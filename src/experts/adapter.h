@@ -29,9 +29,6 @@ struct Adapter {
   int64_t padded_rank() const { return round_up<int64_t>(a.size(2), gemm::kRankStep); }
 };
 
-// The term of `fprop`, whose `a` is X. It lies in scratch, and is none if there is no adapter.
-gemm::Segment fprop_term(Stage& stage, const Adapter& adapter, const gemm::Problem& fprop);
-
 // How the backward pass gets X again.
 struct AdapterInput {
   gemm::Operand rows;
@@ -39,9 +36,28 @@ struct AdapterInput {
   gemm::RowSlots slots;                        // their weights scale it; the dgrad's slots then have none
 };
 
-// Writes the adapter's gradients, and returns the term of `dgrad` if that `is_run`. dY is its `a` times the
-// weights of its slots, which the term leaves to its epilogue.
-gemm::Segment backward_term(Stage& stage, const Adapter& adapter, const gemm::Problem& dgrad, bool is_run,
-                            const AdapterInput& input);
+// The steps for one fprop, whose `a` is X, or for one dgrad, whose `a` times the weights of its slots is dY.
+// They do nothing if there is no adapter.
+class AdapterSteps {
+ public:
+  // Gives the product its term, in scratch, if it `is_run`. project() or differentiate() must follow.
+  AdapterSteps(Stage& stage, const Adapter& adapter, gemm::Problem& product, bool is_run = true);
+
+  // Whether those could leave a sorted copy of the product's `a` as they read it, by shapes and types alone.
+  bool can_copy(const Queue& queue) const;
+  // Asks them to. If they do, the copy takes its place in the product.
+  void copy_to(const Matrix& copy) { copy_ = copy; }
+
+  void project(const Stage& stage) const;
+  void differentiate(const Stage& stage, const AdapterInput& input) const;
+
+ private:
+  void read_rows(Stage stage, const MatrixStack* factor) const;
+
+  const Adapter& adapter_;
+  gemm::Problem& product_;
+  Matrix projected_;  // U or V
+  Matrix copy_;
+};
 
 }  // namespace turnout::experts

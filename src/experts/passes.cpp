@@ -46,11 +46,21 @@ Matrix slot_rows(const Layer& layer, const SortedRows& sorted, int64_t width, bo
   return lent ? lent : sorted.carve(width);
 }
 
-// A sorted copy of `tokens`, which lies in `room` if that is wide enough.
-Operand copy_of(Stage& stage, const SortedRows& sorted, const Operand& tokens, Matrix room, bool weighted) {
+// For a sorted copy of `tokens`: `room`, if that is wide enough.
+Matrix room_for_copy(Stage& stage, const SortedRows& sorted, const Operand& tokens, const Matrix& room) {
   const int64_t width = tokens.matrix().cols;
-  if (!room || room.cols < width) room = stage.take_matrix(tokens.dtype(), sorted.groups().rows, width);
-  return sorted.copy(stage, tokens, room, weighted);
+  return room && room.cols >= width ? room : stage.take_matrix(tokens.dtype(), sorted.groups().rows, width);
+}
+
+// Runs `steps` of an adapter, and then gives the product a sorted copy of its `a` if it `copies`. The steps
+// leave that copy themselves where they can. Otherwise it may share their scratch.
+void adapt_and_copy(Stage& stage, const SortedRows& sorted, Problem& product, AdapterSteps& adapter,
+                    bool copies, Matrix room, const auto& steps) {
+  const bool at_once = copies && adapter.can_copy(stage.queue());
+  if (at_once) adapter.copy_to(room = room_for_copy(stage, sorted, product.a, room));
+  steps();
+  if (copies && product.a.gathered)
+    product.a = sorted.copy(stage, product.a, room_for_copy(stage, sorted, product.a, room), false);
 }
 
 // A plain product and the sum of each token's rows of it, in as many columns at a time as `sum.rows` has.
@@ -92,10 +102,11 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                    .bias = layer.b_up.matrix(),
                    .activation = layer.activation,
                    .preactivation = preactivation.matrix()};
-    const bool must_copy = !loadable || layer.weighs_inputs();
-    if (must_copy) up.a = copy_of(stage, sorted, up.a, results, layer.weighs_inputs());
-    up.adapter = fprop_term(stage, layer.lora_up, up);
-    if (!must_copy && needs_copy(call, up)) up.a = copy_of(stage, sorted, up.a, results, false);
+    if (!loadable || layer.weighs_inputs())
+      up.a = sorted.copy(stage, up.a, room_for_copy(stage, sorted, up.a, results), layer.weighs_inputs());
+    AdapterSteps adapter(stage, layer.lora_up, up);
+    adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up), results,
+                   [&] { adapter.project(stage); });
     Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
     down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
     down.a = activations;
@@ -112,7 +123,7 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       Quantizer(stage, layer.recipe, down).weights().activations().multiply();
     } else if (layer.lora_up || layer.lora_down) {
       gemm::run(stage, up);
-      down.adapter = fprop_term(stage, layer.lora_down, down);
+      AdapterSteps(stage, layer.lora_down, down).project(stage);
       gemm::run(stage, down);
     } else {
       up.next = &down;
@@ -152,13 +163,14 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
   Stage::perform(call, [&](Stage stage) {
     sorted.sort(stage, weights_gradient.local_ids());
     dgrad.a = wgrad.b = tokens;
-    dgrad.adapter =
-        backward_term(stage, layer.lora_down, dgrad, multiplies,
-                      {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
-    if ((multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad))) {
-      const int64_t d = layer.hidden_size();
-      dgrad.a = wgrad.b = copy_of(stage, sorted, tokens, sorted.borrow(d, d), false);
-    }
+    AdapterSteps adapter(stage, layer.lora_down, dgrad, multiplies);
+    const bool copies = (multiplies && needs_copy(call, dgrad)) || (grads.w_down && needs_copy(call, wgrad));
+    const int64_t d = layer.hidden_size();
+    adapt_and_copy(stage, sorted, dgrad, adapter, copies, sorted.borrow(d, d), [&] {
+      adapter.differentiate(
+          stage, {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
+    });
+    wgrad.b = dgrad.a;
     if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
     weights_gradient.finish(stage, sorted, grad_out.matrix());
     if (grads.w_down) Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
@@ -214,9 +226,8 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
     Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
     dgrad.a = grad;
     const bool multiplies = grads.x || grads.weights;
-    dgrad.adapter =
-        backward_term(stage, layer.lora_up, dgrad, multiplies,
-                      {sorted.tokens(layer.x.matrix()), {}, sorted.row_slots(layer.weighs_inputs())});
+    AdapterSteps(stage, layer.lora_up, dgrad, multiplies)
+        .differentiate(stage, {sorted.tokens(layer.x.matrix()), {}, sorted.row_slots(layer.weighs_inputs())});
     if (!multiplies) return;
     const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
     if (!in_place && rows.cols < d) return multiply_and_sum(stage, dgrad, {rows, slots, grads.x.matrix()});

@@ -9,7 +9,7 @@ from turnout.torch import experts, sorted_experts
 from .checks import FLOAT_TYPES, assert_close, assert_same_bits
 from .contract.problem import can_cancel
 from .experts_reference import ACTIVATIONS, GATED, differentiate, random_layer, reference
-from .quantized_reference import FORMATS, checkpoint_weight, exact, quantize_weight
+from .quantized_reference import FORMATS, WEIGHT_FORMATS, checkpoint_weight, exact, quantize_weight
 
 # Beside the layer's four, a and b are rounded, and so is their product with the rows.
 ROUNDINGS = 6
@@ -199,7 +199,8 @@ def test_sorted_rows(device, weight_inputs):
 
 
 QUANTIZERS = {
-    name: lambda w, options=options: quantize_weight(w, **options) for name, options in FORMATS.items()
+    name: lambda w, options=options: quantize_weight(w, **options)
+    for name, options in (FORMATS | WEIGHT_FORMATS).items()
 }
 QUANTIZERS["nvfp4 with two amaxes"] = lambda w: checkpoint_weight(w, "amax", 2)
 

@@ -20,6 +20,7 @@ constexpr int kChunk = 8;  // elements in 16 bytes
 constexpr int kWarpChunks = 8;
 constexpr int kWarps = kSliceColumns / (kWarpChunks * kChunk);
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kLaneRows = kStepRows * kWarpChunks / kWarpSize;
 constexpr int kStages = 4;
 static_assert(kThreads == kStepRows * kRankStep);
 
@@ -56,6 +57,13 @@ __device__ __forceinline__ Part find_part(const Pass& pass, int index, SharedMem
   return shared.part;
 }
 
+// For rows that are not aligned.
+__device__ __noinline__ void copy_elements(uint4& to, const void* from, int64_t stride, bool exists) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i)
+    reinterpret_cast<uint16_t*>(&to)[i] = exists ? static_cast<const uint16_t*>(from)[i * stride] : 0;
+}
+
 // With kActivates a warp's first four chunks are gates and the others their ups, or else they take turns at
 // holding eight values that alternate.
 template <typename T, bool kActivates>
@@ -90,6 +98,7 @@ class Block {
       ptx::cp_async_commit_group();
       if (step > 0 && projects()) add_shares(step - 1);
       if (step < 0 || step == steps) continue;
+      if (!kActivates && pass_.copy && first_rank_ == 0) store_copy(step);
       if (projects()) project(step);
       if (pass_.thin) accumulate(step);
     }
@@ -124,8 +133,14 @@ class Block {
     return kActivates && pass_.activation.interleaved;
   }
 
-  __device__ __forceinline__ uint32_t wide_address(int step, int row, int chunk) const {
-    return ptx::shared_address(&shared_.wide[step % kStages][warp_index()][row][chunk ^ (row % 8)]);
+  __device__ __forceinline__ uint4& chunk_at(int step, int row, int chunk) const {
+    return shared_.wide[step % kStages][warp_index()][row][chunk ^ (row % 8)];
+  }
+
+  // A lane copies one chunk of a few consecutive rows.
+  __device__ __forceinline__ static int first_lane_row() { return lane_index() / kWarpChunks * kLaneRows; }
+  __device__ __forceinline__ uint4& lane_chunk(int step, int i) const {
+    return chunk_at(step, first_lane_row() + i, lane_index() % kWarpChunks);
   }
 
   // Of the chunk that this lane copies in each of its rows, or null if there is none.
@@ -136,7 +151,7 @@ class Block {
     if (column >= pass_.width || (second && !pass_.activation.gated)) return nullptr;
     if (is_interleaved()) column *= 2;
     if (second) column += is_interleaved() ? kChunk : pass_.width;
-    return static_cast<const T*>(pass_.wide.data) + column;
+    return static_cast<const T*>(pass_.wide.data) + column * pass_.wide.col_stride;
   }
 
   __device__ __forceinline__ void load_factor() {
@@ -154,14 +169,18 @@ class Block {
 
   // What does not exist arrives as zeros.
   __device__ __forceinline__ void load_step(int step, const T* source) const {
-    const int first = lane_index() / kWarpChunks * 4;
-    const int4 four = *reinterpret_cast<const int4*>(&shared_.source_rows[step * kStepRows + first]);
-    const int rows[4] = {four.x, four.y, four.z, four.w};
+    const int4 four =
+        *reinterpret_cast<const int4*>(&shared_.source_rows[step * kStepRows + first_lane_row()]);
+    const int rows[kLaneRows] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kLaneRows; ++i) {
       const bool exists = source != nullptr && rows[i] >= 0;
-      ptx::cp_async_or_zero(wide_address(step, first + i, lane_index() % kWarpChunks),
-                            exists ? source + rows[i] * pass_.wide.row_stride : pass_.wide.data, exists);
+      const void* chunk = exists ? source + rows[i] * pass_.wide.row_stride : pass_.wide.data;
+      if (pass_.is_aligned) {
+        ptx::cp_async_or_zero(ptx::shared_address(&lane_chunk(step, i)), chunk, exists);
+      } else {
+        copy_elements(lane_chunk(step, i), chunk, pass_.wide.col_stride, exists);
+      }
     }
     if (warp_index() != 0 || !pass_.thin) return;
     const int row = step * kStepRows + lane_index() / 2;
@@ -171,11 +190,23 @@ class Block {
         row < part_.rows);
   }
 
+  __device__ __forceinline__ void store_copy(int step) const {
+    const int column = first_column_ + lane_index() % kWarpChunks * kChunk;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = step * kStepRows + first_lane_row() + i;
+      ptx::st_streaming_if(
+          row < part_.rows && column < pass_.width,
+          static_cast<T*>(pass_.copy.data) + (part_.begin + row) * pass_.copy.row_stride + column,
+          lane_chunk(step, i));
+    }
+  }
+
   // Rows 0 to 7 and 8 to 15 of a chunk, and the same of the next.
   template <bool kTransposed>
   __device__ __forceinline__ void read_chunks(uint32_t (&to)[4], int step, int chunk) const {
     ptx::ldmatrix_x4<kTransposed>(
-        to, wide_address(step, lane_index() % kStepRows, chunk + lane_index() / kStepRows));
+        to, ptx::shared_address(&chunk_at(step, lane_index() % kStepRows, chunk + lane_index() / kStepRows)));
   }
 
   __device__ __forceinline__ void project(int step) const {
@@ -261,18 +292,20 @@ class Block {
   float gradient_[kOutputChunks][4] = {};
 };
 
-// Slices go one after another. Each token is gathered k times, and one slice of all tokens stays in L2.
+// Gathered rows go slice after slice: each token is read k times, and one slice of all tokens stays in L2.
+// Other rows are read in the order of memory.
 template <typename T, bool kActivates>
 __global__ void __launch_bounds__(kThreads, 2) multiply_thin(const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) char dynamic_shared[];
   auto& shared = *reinterpret_cast<SharedMemory*>(dynamic_shared);
   const int rank_steps = pass.rank / kRankStep;
-  const int index = blockIdx.x / rank_steps % pass.parts();
+  const int place = blockIdx.x / rank_steps;
+  const int index = pass.by_slices ? place % pass.parts() : place / pass.slices();
+  const int slice = pass.by_slices ? place / pass.parts() : place % pass.slices();
   ptx::await_previous_kernel();
   const Part part = find_part(pass, index, shared);
   if (part.rows == 0) return;
-  Block<T, kActivates> block(pass, shared, part, blockIdx.x / rank_steps / pass.parts(),
-                             blockIdx.x % rank_steps * kRankStep);
+  Block<T, kActivates> block(pass, shared, part, slice, blockIdx.x % rank_steps * kRankStep);
   block.run();
   if (pass.thin) block.store_gradient(pass.part_sums[index]);
 }

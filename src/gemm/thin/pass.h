@@ -21,11 +21,14 @@ struct Pass {
   GroupTable groups;
   RowSlots slots;
   Matrix wide;
+  bool is_aligned;  // its rows are
   bool gathered;
+  bool by_slices;
   bool activates;
   Activation activation;
   MatrixStack factor;
   Matrix thin;
+  Matrix copy;
   int32_t width;
   int32_t rank;
   int32_t part_rows;  // at most
@@ -42,7 +45,7 @@ struct Pass {
   }
 };
 
-// For 16-bit rows in aligned pieces of 16 bytes.
+// For 16-bit rows whose width is a multiple of 8.
 void run_on_gpu(void* stream, const Pass& pass);
 
 }  // namespace turnout::gemm::thin

@@ -12,14 +12,6 @@ int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name))
 constexpr int64_t kMostRankInOnePass = 32;
 constexpr int64_t kVector = 8;
 
-// By shapes and types alone.
-bool suits_one_pass(const Queue& queue, const Products& products) {
-  if (getenv("LORA_RANK")) return queue.on_gpu && products.rank() <= knob("LORA_RANK", 0);  // KNOB
-  return queue.on_gpu && size_of(products.wide.dtype()) == 2 && products.rank() <= kMostRankInOnePass &&
-         products.groups.rows > 0 && products.groups.count > 0 && products.width() > 0 &&
-         products.width() % kVector == 0;
-}
-
 // Short parts fill the card evenly. But each part of a gradient costs as much memory traffic as 64 rows do.
 int32_t rows_in_part(const Pass& pass) {
   constexpr int64_t kLeastRows = 256;
@@ -39,11 +31,14 @@ void run_in_one_pass(Stage stage, const Products& products) {
   Pass pass{.groups = products.groups,
             .slots = products.slots,
             .wide = products.wide.matrix(),
+            .is_aligned = products.wide.matrix().rows_aligned(),
             .gathered = products.wide.gathered,
+            .by_slices = knob("LORA_ORDER", products.wide.gathered) != 0,  // KNOB
             .activates = products.activation.has_value(),
             .activation = products.activation.value_or(Activation{}),
             .factor = products.factor,
             .thin = products.thin,
+            .copy = products.copy,
             .width = static_cast<int32_t>(products.width()),
             .rank = static_cast<int32_t>(products.rank())};
   pass.part_rows = rows_in_part(pass);
@@ -104,6 +99,12 @@ MatrixStack pack(Stage& stage, const MatrixStack& values, float scale, DType dty
   return work.to;
 }
 
+bool takes_one_pass(const Queue& queue, const GroupTable& groups, DType dtype, int64_t width, int64_t rank) {
+  if (getenv("LORA_RANK")) return queue.on_gpu && rank <= knob("LORA_RANK", 0);  // KNOB
+  return queue.on_gpu && size_of(dtype) == 2 && rank <= kMostRankInOnePass && groups.rows > 0 &&
+         groups.count > 0 && width > 0 && width % kVector == 0;
+}
+
 void run(Stage stage, Products products) {
   if (!products.factor && !products.has_gradient()) return;
   if (products.has_gradient() && products.slots.weights) {
@@ -113,11 +114,9 @@ void run(Stage stage, Products products) {
     products.thin = weighted;
   }
   products.slots.weights = {};
-  // The scratch must not depend on strides, so a rehearsal takes both ways.
-  const bool in_one_pass =
-      suits_one_pass(stage.queue(), products) && (!stage.runs() || products.wide.matrix().rows_aligned());
-  if (in_one_pass) run_in_one_pass(stage, products);
-  if (!in_one_pass || !stage.runs()) run_in_turn(stage, products);
+  const bool in_one_pass = takes_one_pass(stage.queue(), products.groups, products.wide.dtype(),
+                                          products.width(), products.rank());
+  (in_one_pass ? run_in_one_pass : run_in_turn)(stage, products);
 }
 
 }  // namespace turnout::gemm::thin

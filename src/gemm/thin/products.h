@@ -28,6 +28,8 @@ struct Products {
   Matrix thin;           // [rows, rank]
   MatrixStack gradient;  // optional [groups, up to the rank, width], in any float type and with any strides
 
+  Matrix copy;  // optional, in one pass alone: it gets the sorted rows of `wide`, and has aligned rows
+
   bool batch_invariant = false;
   bool allow_tf32 = false;
 
@@ -38,6 +40,9 @@ struct Products {
 
 // `scale` times [groups, rank, width] of any float type and strides, as a factor of type `dtype`.
 MatrixStack pack(Stage& stage, const MatrixStack& values, float scale, DType dtype);
+
+// Whether one kernel computes both products of such rows. That follows from shapes and types.
+bool takes_one_pass(const Queue& queue, const GroupTable& groups, DType dtype, int64_t width, int64_t rank);
 
 void run(Stage stage, Products products);
 
