@@ -8,10 +8,12 @@ namespace {
 constexpr int64_t kSlotRows = 128;
 
 bool is_four_bit(const Quantization& layout) {
-  return layout.format == TURNOUT_FORMAT_MXFP4 || layout.format == TURNOUT_FORMAT_NVFP4;
+  return layout.format == TURNOUT_FORMAT_MXFP4 || layout.format == TURNOUT_FORMAT_NVFP4 ||
+         layout.format == TURNOUT_FORMAT_INT4;
 }
 
 int32_t block_length(const Quantization& layout) {
+  if (layout.is_for_weights()) return layout.block_cols;
   if (layout.is_fp8()) return 128;
   return layout.format == TURNOUT_FORMAT_NVFP4 ? 16 : 32;
 }
@@ -67,6 +69,7 @@ Integers Quantization::scale_shape(bool column_copy) const {
     return arrangement == TURNOUT_ARRANGEMENT_WHOLE ? Integers{1} : Integers{parts, 1};
   return part_after_part(*this, [&](int64_t part_rows) -> Integers {
     const int64_t lines = column_copy ? cols : part_rows;
+    if (is_for_weights()) return {lines, is_fp8() ? 1 : pieces(cols, block_cols)};
     const int64_t blocks = pieces(column_copy ? part_rows : cols, block_length(*this));
     if (is_fp8() && block_rows == 1) return {blocks, padded(lines, 4)};
     if (is_fp8()) return {pieces(lines, 128), padded(blocks, 4)};
@@ -105,9 +108,18 @@ void Author::scalar(const std::string& name, int64_t value) {
   set(name, value);
 }
 
-Quantization Author::any_format() {
-  Quantization layout{.format = static_cast<turnout_format>(random.below(6))};
+Quantization Author::any_format(bool can_split) {
+  Quantization layout{.format = static_cast<turnout_format>(random.below(can_split ? 6 : 7))};
+  if (layout.format == TURNOUT_FORMAT_INT4) {
+    layout.block_rows = 1;
+    layout.block_cols = random.pick({32, 64, 128});
+    layout.zero_points = maybe();
+    layout.scale_type = random.pick({kFloat16, kBFloat16});
+    return layout;
+  }
+  if (layout.is_fp8()) layout.scale_type = kFloat32;
   if (layout.is_fp8()) layout.block_rows = random.pick({0, 1, 128});
+  if (layout.block_rows == 1 && !can_split && maybe()) layout.block_cols = TURNOUT_WHOLE_ROW;
   if (layout.format == TURNOUT_FORMAT_NVFP4) layout.block_rows = random.pick({0, 1, 16});
   layout.swizzled = !layout.is_fp8() && maybe();
   return layout;
@@ -134,7 +146,8 @@ void Author::quantized(const std::string& name, const Quantization& layout, Role
     if (!(column_copy ? layout.columnwise : layout.rowwise)) continue;
     const std::string copy = column_copy ? "_col" : "_row";
     buffer(copy + "_data", kUInt8, data_shape(layout, column_copy));
-    buffer(copy + "_scale", layout.is_fp8() ? kFloat32 : kUInt8, layout.scale_shape(column_copy));
+    buffer(copy + "_scale", layout.scale_type, layout.scale_shape(column_copy));
+    if (layout.zero_points) buffer(copy + "_zero_point", kUInt8, layout.scale_shape(column_copy));
     if (layout.format != TURNOUT_FORMAT_NVFP4) continue;
     Integers shape{layout.arrangement == TURNOUT_ARRANGEMENT_WHOLE ? 1 : layout.parts};
     const bool any_kind = role == Role::kInput && !column_copy;

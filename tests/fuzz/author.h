@@ -12,7 +12,10 @@ struct Quantization {
   turnout_format format = TURNOUT_FORMAT_MXFP8;
   turnout_arrangement arrangement = TURNOUT_ARRANGEMENT_WHOLE;
   int32_t block_rows = 0;
+  int32_t block_cols = 0;  // for the formats that only weights have, and otherwise 0
   bool swizzled = false;
+  bool zero_points = false;
+  DLDataType scale_type = kUInt8;
   bool hadamard = false;
   bool transposed = false;
   bool rowwise = true;
@@ -22,7 +25,8 @@ struct Quantization {
   int64_t cols = 0;
   Integers splits;
 
-  bool is_fp8() const { return format >= TURNOUT_FORMAT_FP8; }
+  bool is_fp8() const { return format == TURNOUT_FORMAT_FP8 || format == TURNOUT_FORMAT_FP8_E5M2; }
+  bool is_for_weights() const { return block_cols != 0; }
   // Of the values that it stands for.
   Integers shape() const;
   Integers scale_shape(bool column_copy) const;
@@ -51,7 +55,7 @@ class Author {
   void scalar(const std::string& name, int64_t value);
 
   // Any format with any of its options, and only a row-wise copy.
-  Quantization any_format();
+  Quantization any_format(bool can_split = false);
   void quantized(const std::string& name, const Quantization& layout, Role role = Role::kInput);
 
   Draft& draft;

@@ -214,13 +214,13 @@ void ragged_gather(Author& a) {
 
 Quantization any_tensor(Author& a, bool with_hadamard) {
   Quantization layout = a.any_format();
-  layout.arrangement = static_cast<turnout_arrangement>(a.random.below(4));
+  layout.arrangement = static_cast<turnout_arrangement>(a.random.below(layout.is_for_weights() ? 3 : 4));
   layout.parts = layout.arrangement == TURNOUT_ARRANGEMENT_WHOLE ? 0 : a.few();
   layout.rows = a.length();
   layout.cols = a.length();
   layout.splits = a.sizes(layout.parts, layout.rows);
   layout.transposed = layout.arrangement <= TURNOUT_ARRANGEMENT_BATCHES && a.random.one_in(4);
-  layout.columnwise = a.maybe();
+  layout.columnwise = !layout.is_for_weights() && a.maybe();
   layout.rowwise = !layout.columnwise || a.maybe();
   layout.hadamard =
       with_hadamard && layout.format == TURNOUT_FORMAT_NVFP4 && layout.block_rows != 16 && layout.columnwise;
@@ -247,7 +247,7 @@ void dequantize(Author& a) {
 
 void convert_scales(Author& a) {
   Quantization layout = any_tensor(a, false);
-  while (layout.is_fp8()) layout = any_tensor(a, false);
+  while (layout.is_fp8() || layout.is_for_weights()) layout = any_tensor(a, false);
   a.quantized("quantized", layout);
   a.set("columnwise", layout.columnwise ? 1 : 0);
   a.flag("swizzle");
@@ -294,7 +294,7 @@ void grouped_gemm(Author& a) {
   const DLDataType dtype = a.float_type();
   const bool input_gradient = a.flag("input_gradient");
   if (may_be_quantized && !input_gradient && a.maybe()) {
-    Quantization layout = a.any_format();
+    Quantization layout = a.any_format(true);
     layout.arrangement = TURNOUT_ARRANGEMENT_SPLITS;
     layout.splits = a.maybe() ? groups.all_sizes : a.sizes(a.few(), groups.rows);
     layout.parts = std::ssize(layout.splits);
