@@ -10,6 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 from turnout._checkpoints.experts import EXPERT_COUNTS
 from turnout.hf import _private
 from turnout.hf._gates import fused_options, plain_gate_options
+from turnout.hf._invariance import as_served
 from turnout.hf._weights import Traits, traits_of, weight_of
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
 from turnout.torch._training import autocast, is_autocasting
@@ -116,5 +117,6 @@ def experts_forward(
         y = _unfused(module, traits, x, top_k_index, top_k_weights, layer)
     else:
         options |= sharding_options(module, layer["w_down"].shape[0], top_k_index)
+        layer |= {} if recipe else as_served(w_up=layer["w_up"], w_down=layer["w_down"])
         y = experts(x, top_k_index, top_k_weights, **layer, **options, weight_inputs=traits.weight_inputs)
     return y.to(hidden_states.dtype)

@@ -12,6 +12,7 @@ from turnout._checkpoints.packing import Packing
 from turnout._checkpoints.safetensors import Entry, File
 from turnout.hf import _peft, _private
 from turnout.hf._forward import Lora, sharding_options
+from turnout.hf._invariance import as_served
 from turnout.hf._quantizer import FrozenExpertsQuantizer
 from turnout.hf._weights import IMPLEMENTATION, wrap_parts
 from turnout.torch import Quantized, experts
@@ -71,7 +72,7 @@ class PackedExperts(nn.Module):
         w_up, w_down = (self.packed_weight(name) for name in _PROJECTIONS)
         b_up, b_down = (getattr(self, f"{name}_bias").to(x.dtype) for name in _PROJECTIONS)
         gate = {"activation": "swiglu_oai", "interleaved": True, "alpha": self.alpha, "limit": self.limit}
-        gate |= sharding_options(self, w_down.shape[0], router_indices) | adapters
+        gate |= sharding_options(self, w_down.shape[0], router_indices) | adapters | as_served()
         y = experts(x, router_indices, routing_weights, w_up, w_down, b_up=b_up, b_down=b_down, **gate)
         return y.to(hidden_states.dtype)
 
