@@ -150,6 +150,17 @@ Adapter read_adapter(Call& call, const Layer& layer, const AdapterFields& fields
   return {a, b, bit_cast<uint32_t>(scale) == 0 ? 1.0F : scale};
 }
 
+Tensor read_row_scratch(Call& call, const Layer& layer) {
+  const Tensor rows = call.optional_output(layer.options.row_scratch, "row_scratch")
+                          .expect_shape({layer.rows(), kAnyLength})
+                          .expect_dtype_of(layer.x)
+                          .expect_contiguous();
+  if (rows)
+    require(rows.size(1) >= 1 && rows.size(1) <= layer.hidden_size(), "row_scratch must have from 1 to ",
+            layer.hidden_size(), " columns, got ", rows.size(1));
+  return rows;
+}
+
 template <bool kSorted>
 Layer read_layer(Call& call, const Args& args) {
   Layer layer{.options = args,
@@ -179,6 +190,7 @@ Layer read_layer(Call& call, const Args& args) {
   layer.b_down = call.optional_input(args.b_down, "b_down").expect_shape({experts, d}).expect_dtype_of(x);
   layer.lora_up = read_adapter(call, layer, kLoraUp, d, h);
   layer.lora_down = read_adapter(call, layer, kLoraDown, layer.expert_width(), d);
+  layer.row_scratch = read_row_scratch(call, layer);
   return layer;
 }
 

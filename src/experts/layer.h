@@ -29,6 +29,7 @@ struct Layer {
   Tensor b_down;
   Adapter lora_up;
   Adapter lora_down;
+  Tensor row_scratch;
   DeviceScalar expert_offset;
   gemm::Activation activation;
   gemm::Recipe recipe;

@@ -3,23 +3,8 @@
 #include "experts/few_slots.h"
 
 namespace turnout::experts {
-namespace {
 
-Tensor read_row_scratch(Call& call, const Layer& layer) {
-  const Tensor rows = call.optional_output(layer.options.row_scratch, "row_scratch")
-                          .expect_shape({layer.rows(), kAnyLength})
-                          .expect_dtype_of(layer.x)
-                          .expect_contiguous();
-  if (rows)
-    require(rows.size(1) >= 1 && rows.size(1) <= layer.hidden_size(), "row_scratch must have from 1 to ",
-            layer.hidden_size(), " columns, got ", rows.size(1));
-  return rows;
-}
-
-}  // namespace
-
-SortedRows::SortedRows(Call& call, const Layer& layer, int64_t tokens)
-    : call_(call), layer_(layer), lent_(read_row_scratch(call, layer)) {
+SortedRows::SortedRows(Call& call, const Layer& layer, int64_t tokens) : call_(call), layer_(layer) {
   const int64_t rows = tokens * layer.choices();
   const int32_t experts = layer.num_experts();
   plan_ = {.num_experts = experts,
@@ -54,8 +39,9 @@ Matrix SortedRows::carve(int64_t width) const {
 }
 
 Matrix SortedRows::borrow(int64_t least, int64_t width) const {
-  if (!lent_ || lent_.numel() == 0 || lent_.size(1) < least) return {};
-  return Matrix::packed(lent_.data(), lent_.dtype(), groups_.rows, min_of(width, lent_.size(1)));
+  const Tensor& lent = layer_.row_scratch;
+  if (!lent || lent.numel() == 0 || lent.size(1) < least) return {};
+  return Matrix::packed(lent.data(), lent.dtype(), groups_.rows, min_of(width, lent.size(1)));
 }
 
 void SortedRows::sort(const Stage& stage, int32_t* local_ids) const {

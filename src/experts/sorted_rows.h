@@ -43,7 +43,6 @@ class SortedRows {
 
   Call& call_;
   const Layer& layer_;
-  Tensor lent_;
   dispatch::Plan plan_;
   Matrix weights_;
   gemm::GroupTable groups_;
