@@ -55,8 +55,7 @@ class IntegerMatrices:
 
     def _nibbles(self, own: Tensors) -> Any:
         """The same with two codes to a byte."""
-        codes = self._codes(own)
-        return codes[:, 0::2] | codes[:, 1::2] << 4
+        raise NotImplementedError
 
     def _scales(self, own: Tensors) -> Any:
         return own[self.SCALES].read().mT
@@ -269,6 +268,12 @@ class _Awq(_GptqOrAwq):
 
     def _codes(self, own: Tensors) -> Any:
         return self._in_order(own[self.CODES])
+
+    def _nibbles(self, own: Tensors) -> Any:
+        codes = _bytes(self._xp, own[self.CODES].read())
+        even, odd = codes[0::2], codes[1::2]
+        rows = self._xp.stack([(even & 15 | odd << 4).mT, (even >> 4 | odd & 0xF0).mT], 1)
+        return rows.reshape(-1, 2, 4, len(even)).swapaxes(1, 2).reshape(-1, len(even))
 
     def _zero_points(self, own: Tensors) -> Any:
         return self._in_order(own[self.ZERO_POINTS])
