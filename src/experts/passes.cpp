@@ -7,8 +7,8 @@
 //   up        dW_up = X^T dH;  dX = the sum of dH W_up^T
 //
 // The routing weights' gradient <dOut, Y> equals <G, A> + <dOut, b_down>, so neither A nor Y has to be kept.
-// A recipe quantizes the two operands of each product just before it, and no quantized copy is kept.
-// adapter.h says what a low-rank adapter adds.
+// A recipe gathers and quantizes the two operands of each product just before it, and no quantized copy is
+// kept. adapter.h says what a low-rank adapter adds.
 #include "experts/products.h"
 #include "gemm/select.h"
 
@@ -19,7 +19,6 @@ using gemm::Finish;
 using gemm::Kind;
 using gemm::Operand;
 using gemm::Problem;
-using gemm::Quantizer;
 
 bool needs_copy(const Call& call, const Problem& product) {
   return (product.a.gathered || product.b.gathered) && !gemm::gathers_in_loader(call.queue(), product);
@@ -119,8 +118,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       return multiply_and_sum(stage, down, sum);
     }
     if (layer.recipe) {
-      Quantizer(stage, layer.recipe, up).weights().activations().multiply();
-      Quantizer(stage, layer.recipe, down).weights().activations().multiply();
+      gemm::run_by_recipe(stage, layer.recipe, up);
+      gemm::run_by_recipe(stage, layer.recipe, down);
     } else if (layer.lora_up || layer.lora_down) {
       gemm::run(stage, up);
       AdapterSteps(stage, layer.lora_down, down).project(stage);
@@ -171,9 +170,9 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
           stage, {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
     });
     wgrad.b = dgrad.a;
-    if (multiplies) Quantizer(stage, layer.recipe, dgrad).weights().gradients().multiply();
+    if (multiplies) gemm::run_by_recipe(stage, layer.recipe, dgrad);
     weights_gradient.finish(stage, sorted, grad_out.matrix());
-    if (grads.w_down) Quantizer(stage, layer.recipe, wgrad).activations().gradients().multiply();
+    if (grads.w_down) gemm::run_by_recipe(stage, layer.recipe, wgrad);
     if (grads.b_down)
       gemm::run(stage, {.kind = Kind::kBgrad,
                         .groups = sorted.groups(),
@@ -215,7 +214,7 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
       if (copies) wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
       wgrad.out = part_of(grads.w_gate);
       (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
-      Quantizer(stage, recipe, wgrad).activations().gradients().multiply();
+      gemm::run_by_recipe(stage, recipe, wgrad);
     }
     if (grads.b_up)
       gemm::run(stage, {.kind = Kind::kBgrad,
@@ -233,7 +232,7 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
     if (!in_place && rows.cols < d) return multiply_and_sum(stage, dgrad, {rows, slots, grads.x.matrix()});
     dgrad.out = Operand::rows(in_place ? grads.x.matrix() : rows);
     dgrad.epilogue.zero_fill = in_place;
-    Quantizer(stage, recipe, dgrad).weights().gradients().multiply();
+    gemm::run_by_recipe(stage, recipe, dgrad);
     if (in_place) return;
     if (grads.x) stage.launch(dispatch::GatherReduce{rows, slots, grads.x.matrix()});
     if (grads.weights) stage.launch(dispatch::RowDots{layer.x.matrix(), rows, slots, grads.weights.matrix()});

@@ -48,8 +48,7 @@ void grouped_gemm(Call& call, const turnout_grouped_gemm_args& args) {
       if (splits) splits->check_offsets(call);
       grouping.fill(call);
     }
-    Quantizer quantizer(stage, recipe, product);
-    (input_gradient ? quantizer.weights().gradients() : quantizer.weights().activations()).multiply();
+    run_by_recipe(stage, recipe, product);
   });
 }
 
@@ -80,7 +79,7 @@ void grouped_gemm_weight_grad(Call& call, const turnout_grouped_gemm_weight_grad
                       .allow_tf32 = args.allow_tf32 != 0};
   Stage::perform(call, [&](const Stage& stage) {
     if (stage.runs()) grouping.fill(call);
-    if (grad_w) Quantizer(stage, recipe, wgrad).activations().gradients().multiply();
+    if (grad_w) run_by_recipe(stage, recipe, wgrad);
     if (grad_bias)
       run(stage,
           {.kind = Kind::kBgrad, .groups = groups, .a = grad, .out = Operand::rows(grad_bias.matrix())});

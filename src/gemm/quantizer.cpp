@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include "gemm/cublaslt/verdict.h"
 #include "gemm/fallback/steps.h"
 #include "gemm/select.h"
 #include "quant/descriptor.h"
 #include "quant/jobs.h"
+#include "turnout/cards.h"
 
 namespace turnout::gemm {
 namespace {
@@ -49,6 +51,18 @@ MatrixStack take_split_codes(Stage& stage, const QuantizedTensor& tensor, bool c
           kTileSide};
 }
 
+// The scratch is that of [out, in] either way.
+MatrixStack take_weight_codes(Stage& stage, const QuantizedTensor& weights, bool columnwise) {
+  const auto [out, in] =
+      columnwise ? std::pair(weights.cols, weights.rows) : std::pair(weights.rows, weights.cols);
+  MatrixStack codes =
+      stage.take_stack(DType::kUInt8, weights.parts, round_up(out, 16), weights.format.code_bytes(in));
+  codes.first.rows = out;
+  if (columnwise && !weights.format.transposes(true))
+    codes.first = {codes.first.data, in, out, round_up(out, 16), 1, DType::kUInt8};
+  return codes;
+}
+
 // Two stacks side by side or one above the other, in the stride order of the first.
 MatrixStack join(Stage& stage, const MatrixStack& first, const MatrixStack& second, bool above) {
   const Matrix& half = first.first;
@@ -68,15 +82,20 @@ MatrixStack join(Stage& stage, const MatrixStack& first, const MatrixStack& seco
 
 }  // namespace
 
-Quantizer::Quantizer(const Stage& stage, const Recipe& recipe, const Problem& product)
+Quantizer::Quantizer(const Stage& stage, const Recipe& recipe, const Problem& product, bool rounds)
     : stage_(stage),
       product_(product),
       rules_(recipe.rules.value_or(quant::kRecipes[0])),
-      seed_(recipe.seed) {
+      seed_(recipe.seed),
+      rounds_(rounds) {
   const bool has_results = product.kind == Kind::kWgrad
                                ? product.b.matrix().cols > 0
                                : product.groups.rows > 0 && product.output_width() > 0;
   product_.by_recipe = recipe && has_results && product.groups.count > 0 && product.a.matrix().cols > 0;
+}
+
+bool Quantizer::rounds(DType values) const {
+  return rounds_ && values == DType::kBFloat16 && !rules_.rows.has_float_scales();
 }
 
 Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
@@ -88,18 +107,28 @@ Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
                       .is_split = true,
                       .is_scratch = true,
                       .parts = groups.count,
-                      .rows = checked_length(operand.matrix().rows),
+                      .rows = checked_length(operand.gathered ? groups.rows : operand.matrix().rows),
                       .cols = checked_length(operand.matrix().cols),
                       .offsets = stage_.take<int32_t>(2 * (int64_t{groups.count} + 1))};
   out.format.e5m2 = is_gradient && rules_.e5m2_gradients;
   out.bands = quant::bands_for(out.rows, out.parts);
-  (columnwise ? out.col : out.row).codes = take_split_codes(stage_, out, columnwise);
+  MatrixStack rounded;
+  if (rounds(operand.dtype())) {
+    const int64_t rows = out.hadamard ? int64_t{kTileSide} * out.bands : out.rows;
+    rounded = {stage_.take_matrix(DType::kBFloat16, rows, out.cols), 1, 0};
+  } else {
+    (columnwise ? out.col : out.row).codes = take_split_codes(stage_, out, columnwise);
+  }
   take_scales(stage_, out, columnwise, out.bands, kTileSide);
   stage_.for_each(groups.count, SplitsOfGroups{groups, out.offsets, out.first_bands()});
   quant::Rounding rounding = rounding_of(rules_, out.format, operand.dtype());
   rounding.stochastic = is_gradient && rules_.stochastic_gradients;
   rounding.seed = seed_;
-  stage_.launch(quant::QuantizeJob{operand.data, out, rounding, stage_.take<quant::Part>(out.bands)});
+  stage_.launch(quant::QuantizeJob{operand.data, out, rounding, stage_.take<quant::Part>(out.bands),
+                                   operand.gathered ? product_.slots.order : nullptr, product_.slots.k,
+                                   rounded});
+  operand = {rounded ? rounded
+                     : MatrixStack{{.rows = out.rows, .cols = out.cols, .dtype = operand.dtype()}, 1}};
   operand.quantized = &copies_.emplace_back(out);
   operand.columnwise = columnwise;
   return *this;
@@ -137,18 +166,27 @@ Quantizer& Quantizer::weights() {
                          .cols = columnwise ? out : in};
   checked_length(w.count * quant::pieces(max_of(in, out), kTileSide));
   stored.bands = stored.parts * quant::pieces(stored.rows, kTileSide);
-  MatrixStack codes = stage_.take_stack(DType::kUInt8, w.count, round_up(out, 16), format.code_bytes(in));
-  codes.first.rows = out;
-  if (columnwise && !format.transposes(true))
-    codes.first = {codes.first.data, in, out, round_up(out, 16), 1, DType::kUInt8};
-  (columnwise ? stored.col : stored.row).codes = codes;
+  MatrixStack rounded;
+  if (rounds(w.first.dtype)) {
+    const int64_t size = round_up<int64_t>(in, 8) * round_up(out, 8);
+    rounded = {{stage_.take<BFloat16>(w.count * size), stored.rows, stored.cols, round_up(stored.cols, 8), 1,
+                DType::kBFloat16},
+               w.count,
+               size};
+    stored.is_scratch = true;
+  } else {
+    (columnwise ? stored.col : stored.row).codes = take_weight_codes(stage_, stored, columnwise);
+  }
   take_scales(stage_, stored, columnwise, w.count, stored.rows);
 
   Stage briefly = stage_;
   const MatrixStack values = up ? join(briefly, w, up, is_dgrad) : w;
-  briefly.launch(quant::QuantizeJob{columnwise ? values : values.transposed(), stored,
-                                    rounding_of(rules_, format, w.first.dtype)});
+  briefly.launch(quant::QuantizeJob{.x = columnwise ? values : values.transposed(),
+                                    .out = stored,
+                                    .rounding = rounding_of(rules_, format, w.first.dtype),
+                                    .rounded = rounded});
   product_.b = {.data = {{.rows = in, .cols = out, .dtype = w.first.dtype}, w.count}, .transposed = true};
+  if (rounded) product_.b.data = columnwise ? rounded : rounded.transposed();
   if (columnwise) {
     read_columns(stored);
   } else {
@@ -157,6 +195,19 @@ Quantizer& Quantizer::weights() {
   return *this;
 }
 
-void Quantizer::multiply() const { run(stage_, product_); }
+void run_by_recipe(const Stage& stage, const Recipe& recipe, const Problem& product) {
+  if (!recipe) return run(stage, product);
+  const auto multiply = [&](bool rounds) {
+    Quantizer quantizer(stage, recipe, product, rounds);
+    product.kind == Kind::kWgrad ? quantizer.activations() : quantizer.weights();
+    (product.kind == Kind::kFprop ? quantizer.activations() : quantizer.gradients()).multiply(run);
+  };
+  // Blackwell multiplies MXFP8's codes, and the scratch must serve any card.
+  const bool may_need_codes =
+      stage.queue().on_gpu && recipe.rules && recipe.rules->rows.family == quant::Family::kMxFp8;
+  if (may_need_codes && !stage.runs()) multiply(false);
+  multiply(!may_need_codes || !stage.runs() ||
+           (cublaslt::possible_paths() & TURNOUT_PATH_GROUPED_MXFP8) == 0);
+}
 
 }  // namespace turnout::gemm

@@ -143,7 +143,7 @@ void run(Stage stage, const Problem& product) {
 }
 
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
-  if (product.by_recipe) return false;
+  if (product.by_recipe) return true;  // its quantizer does
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
   if (std::getenv("SM80_GATHER") != nullptr) return true;  // KNOB
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;

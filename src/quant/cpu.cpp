@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #include "core/parallel.h"
 #include "quant/encoder.h"
@@ -80,10 +81,27 @@ TURNOUT_CPU_CLONES void transform_and_measure(LoadedTile& tile, bool hadamard, b
   }
 }
 
+// A copy of the tile's rows, in `buffer`.
+Matrix gather(const QuantizeJob& job, const Tile& tile, int cols, std::vector<float>& buffer) {
+  buffer.resize(size_t{kTileSide} * kTileSide);
+  const Matrix copy = Matrix::packed(buffer.data(), job.x.first.dtype, tile.rows(), cols);
+  dispatch_float(copy.dtype, [&]<typename T>() {
+    for (int row = 0; row < copy.rows; ++row) {
+      const T* source = job.x.first.at<T>(job.source_row(tile.part.first_row + tile.row + row), tile.col);
+      for (int col = 0; col < cols; ++col)
+        store_aligned(copy.at<T>(row, col), source[col * job.x.first.col_stride]);
+    }
+  });
+  return copy;
+}
+
 std::unique_ptr<LoadedTile> load(const QuantizeJob& job, const Tile& tile, bool columnwise) {
-  Matrix x = QuantizedTensor::values_of(job.x, tile.part);
-  x = x.advanced(tile.row * x.row_stride).columns(tile.col, std::min(job.out.cols - tile.col, kTileSide));
-  x.rows = tile.rows();
+  const int cols = std::min(job.out.cols - tile.col, kTileSide);
+  std::vector<float> buffer;
+  const Matrix x = job.order != nullptr ? gather(job, tile, cols, buffer)
+                                        : QuantizedTensor::values_of(job.x, tile.part)
+                                              .row_range(tile.row, tile.rows())
+                                              .columns(tile.col, cols);
   auto loaded = std::make_unique_for_overwrite<LoadedTile>();
   dispatch_float(x.dtype,
                  [&]<typename T>() { load_lines<T>(columnwise ? x.transposed() : x, loaded->lines); });
@@ -119,6 +137,11 @@ void store_down_column(const PartCopy& to, const Words<16>& codes, int first_row
   }
 }
 
+void store_rounded(const Matrix& lines, const Run& values, int line, int run) {
+  for (int i = 0; line < lines.rows && i < kRunLength && run * kRunLength + i < lines.cols; ++i)
+    *lines.at<BFloat16>(line, run * kRunLength + i) = from_float<BFloat16>(values.values[i]);
+}
+
 template <Family kFamily>
 TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bool columnwise,
                                     const LoadedTile& loaded) {
@@ -127,6 +150,7 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
   const Encoder<kFamily> encoder(job, tile, columnwise);
   const Blocking blocking = job.out.format.blocking;
   const int block_lines = blocking == Blocking::kLine ? 1 : block_length(kFamily);
+  const Matrix rounded = job.rounded ? job.rounded_tile(tile) : Matrix{};
   std::array<BlockScale, kBlocks> scales{};
   for (int line = 0; line < kTileSide; ++line) {
     for (int block = 0; block < kBlocks && line % block_lines == 0; ++block) {
@@ -138,6 +162,12 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
     for (int run = 0; run < kRunsPerTile; ++run) {
       const auto codes =
           encoder.encode(loaded.lines[line][run], scales[run / kRunsPerBlock].multiplier, line, run);
+      if (rounded) {
+        store_rounded(columnwise ? rounded.transposed() : rounded,
+                      exact_run<kFamily>(codes, scales[run / kRunsPerBlock].stored, job.out.format.e5m2),
+                      line, run);
+        continue;
+      }
       if constexpr (kFamily == Family::kMxFp8) {
         if (columnwise) {
           store_down_column(encoder.target(), codes, tile.row + run * kRunLength, tile.col + line);
@@ -147,7 +177,7 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
       encoder.writer(run).store(line, codes);
     }
     if constexpr (kFamily == Family::kFp8) encoder.store_float_scale(scales[0].stored, line);
-    for (int quad = 0; quad < kBlocks / 4; ++quad) {
+    for (int quad = 0; quad < kBlocks / 4 && !rounded; ++quad) {
       uint32_t word = 0;
       for (int i = 0; i < 4; ++i) word |= scales[4 * quad + i].stored << (8 * i);
       encoder.store_scale_quad({{word}}, line, quad);

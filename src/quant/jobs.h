@@ -40,6 +40,27 @@ struct QuantizeJob {
   Rounding rounding;
   Part* part_of_band = nullptr;  // scratch, for splits on the GPU
 
+  // The rest is for products.
+  const int32_t* order = nullptr;  // optional: row r of the splits is row order[r] / k of x
+  int32_t k = 1;
+  // Optional, for one MXFP8 or NVFP4 copy of bfloat16 values. In place of its codes and their scales, the job
+  // writes what an exact DequantizeJob would make of them, `as_stored` with the Hadamard transform. The rows
+  // are aligned to 16 bytes, and may be written up to the next multiple of those.
+  MatrixStack rounded;
+
+  TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const { return static_cast<uint32_t>(order[row]) / k; }
+
+  // The tile's part of `rounded`.
+  TURNOUT_HOST_DEVICE Matrix rounded_tile(const Tile& tile) const {
+    Part part = tile.part;
+    if (out.hadamard) part.first_row = part.first_band * kTileSide;
+    Matrix to = QuantizedTensor::values_of(rounded, part);
+    to.data = to.at<BFloat16>(tile.row, tile.col);
+    to.rows = out.hadamard ? padded(tile.rows(), kRunLength) : tile.rows();
+    to.cols = min_of(out.cols - tile.col, int{kTileSide});
+    return to;
+  }
+
   // FP8 has a code for NaN, but NVFP4 has only its amax.
   TURNOUT_HOST_DEVICE bool amax_keeps_nans() const {
     return rounding.keeps_faults && out.format.family == Family::kNvFp4;
@@ -100,6 +121,9 @@ void run(const Queue& queue, const Job& job) {
 
 // What run_on_gpu does for a format that is_for_weights().
 void quantize_weights_on_gpu(void* stream, const QuantizeJob& job);
+
+// What it does for `rounded`, once the parts have been measured.
+void round_on_gpu(void* stream, const QuantizeJob& job, bool aligned);
 
 // Writes what no tile will: each part's starting amax, the gaps of splits and, if given, `part_of_band`.
 void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band);

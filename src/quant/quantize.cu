@@ -2,41 +2,10 @@
 // writes the codes and scales of both copies from there. Formats that scale by a part's amax first run a
 // kernel that reads the tiles in the same way and only measures them.
 #include "cuda/launch.h"
-#include "cuda/ptx/grid.cuh"
-#include "cuda/warp.h"
-#include "quant/encoder.h"
-#include "quant/hadamard.h"
-#include "quant/shared_tile.cuh"
+#include "quant/tile_steps.cuh"
 
 namespace turnout::quant {
 namespace {
-
-// A tile's 8-bit scales, gathered so that they leave as whole words.
-struct alignas(4) StagedScales {
-  uint8_t bytes[kTileSide][kRunsPerTile];
-};
-
-template <typename T>
-struct Shared {
-  SharedTile<T> tile;
-  StagedScales row_scales;
-  StagedScales col_scales;
-  uint32_t square_amax[kRunsPerTile * kRunsPerTile];  // bits, which order as magnitudes do
-  float nvfp4_multipliers[2][kTileThreads];  // by copy and scale code: a look-up for a division per run
-};
-
-template <typename T>
-__device__ Shared<T>& shared_memory() {
-  extern __shared__ uint4 memory[];
-  return *reinterpret_cast<Shared<T>*>(memory);
-}
-
-__device__ __forceinline__ Tile locate_tile(const QuantizeJob& job, uint32_t index) {
-  const uint32_t tiles_per_band = job.out.tiles_per_band();
-  const int band = index / tiles_per_band;
-  const Part part = job.out.is_split ? job.part_of_band[band] : job.out.batch_of(band);
-  return QuantizedTensor::tile_of(part, band, index % tiles_per_band);
-}
 
 __device__ __forceinline__ uint32_t warp_amax_bits(float amax) {
   return __reduce_max_sync(kAllLanes, __float_as_uint(amax));
@@ -49,7 +18,7 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
   const Tile tile = locate_tile(job, blockIdx.x);
   if (tile.part.rows == 0) return;
   if (threadIdx.x < 2) shared.square_amax[threadIdx.x] = 0;
-  shared.tile.start_loading(job.x, tile, aligned);
+  shared.tile.start_loading(job, tile, aligned);
   shared.tile.finish_loading();
 
   float row_amax = 0;
@@ -79,80 +48,24 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(Quant
   }
 }
 
-// Where the amax of the square block around a run is kept.
-template <Family kFamily>
-__device__ int square_index(int line, int run, bool columnwise) {
-  if (kFamily == Family::kFp8) return 0;
-  return columnwise ? run * kRunsPerTile + line / kRunLength : line / kRunLength * kRunsPerTile + run;
-}
-
-template <Family kFamily, typename T>
-__device__ void measure_squares(Shared<T>& shared) {
-  shared.tile.for_each_row_run([&](const Run& run, int line, int run_index) {
-    atomicMax(&shared.square_amax[square_index<kFamily>(line, run_index, false)],
-              __float_as_uint(amax_of(run)));
-  });
-  __syncthreads();
-}
-
-// Over the lanes that hold the runs of one block of a line.
-template <Family kFamily>
-__device__ float line_block_amax(const Run& run) {
-  float amax = amax_of(run);
-#pragma unroll
-  for (int distance = 1; distance < block_length(kFamily) / kRunLength; distance *= 2) {
-    amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, distance));
-  }
-  return amax;
-}
-
-__device__ __forceinline__ void tabulate_multipliers(const QuantizeJob& job, const Tile& tile,
-                                                     bool columnwise, float* multipliers) {
-  if (!job.out.copy(columnwise).present) return;
-  const Encoder<Family::kNvFp4> encoder(job, tile, columnwise);
-  multipliers[threadIdx.x] = encoder.nvfp4_scaling().multiplier_for(threadIdx.x);
-}
-
-template <Family kFamily>
-__device__ __forceinline__ BlockScale block_scale(const Encoder<kFamily>& encoder, float amax,
-                                                  const float* nvfp4_multipliers) {
-  if (kFamily != Family::kNvFp4) return encoder.scale_for(amax);
-  const uint32_t code = encoder.nvfp4_scaling().code_for(amax);
-  return {nvfp4_multipliers[code], code};
-}
-
 // Writes a copy whose lines are stored as rows.
 template <Family kFamily, bool kColumnwise, typename T>
 __device__ __forceinline__ void encode_lines(const QuantizeJob& job, const Tile& tile, Shared<T>& shared) {
-  constexpr bool kHasSquares = kFamily == Family::kNvFp4 || kFamily == Family::kFp8;
-  constexpr bool kMayTransform = kColumnwise && kFamily == Family::kNvFp4;
   constexpr int kRunsPerBlock = block_length(kFamily) / kRunLength;
   const Encoder<kFamily> encoder(job, tile, kColumnwise);
   const auto writer = encoder.writer(threadIdx.x % kRunsPerTile);
   StagedScales& staged = kColumnwise ? shared.col_scales : shared.row_scales;
-  const auto encode = [&](Run& run, int line, int run_index) {
-    if (kMayTransform && job.out.hadamard) rounded_hadamard_transform(run, job.out.unsigned_hadamard);
-    float amax = encoder.part_amax();
-    if (kHasSquares && job.out.format.blocking == Blocking::kSquare) {
-      amax = __uint_as_float(shared.square_amax[square_index<kFamily>(line, run_index, kColumnwise)]);
-    } else if (!job.out.format.scales_whole_parts()) {
-      amax = line_block_amax<kFamily>(run);
-    }
-    const BlockScale scale = block_scale(encoder, amax, shared.nvfp4_multipliers[kColumnwise]);
-    if (run_index % kRunsPerBlock == 0) {
-      if constexpr (kFamily == Family::kFp8) {
-        encoder.store_float_scale(scale.stored, line);
-      } else {
-        staged.bytes[line][run_index / kRunsPerBlock] = scale.stored;
-      }
-    }
-    writer.store(line, encoder.encode(run, scale.multiplier, line, run_index));
-  };
-  if constexpr (kColumnwise) {
-    shared.tile.for_each_column_run(encode);
-  } else {
-    shared.tile.for_each_row_run(encode);
-  }
+  for_each_scaled_run<kColumnwise>(
+      job, encoder, shared, [&](const Run& run, BlockScale scale, int line, int run_index) {
+        if (run_index % kRunsPerBlock == 0) {
+          if constexpr (kFamily == Family::kFp8) {
+            encoder.store_float_scale(scale.stored, line);
+          } else {
+            staged.bytes[line][run_index / kRunsPerBlock] = scale.stored;
+          }
+        }
+        writer.store(line, encoder.encode(run, scale.multiplier, line, run_index));
+      });
 }
 
 // Writes MXFP8's column-wise copy, which is not transposed. A thread takes 16 rows of four columns, and finds
@@ -206,20 +119,8 @@ template <Family kFamily, typename T>
 __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) quantize_tiles(QuantizeJob job, bool aligned) {
   job.out.format.family = kFamily;  // now a constant, which folds the layout's branches
   Shared<T>& shared = shared_memory<T>();
-  ptx::await_previous_kernel();
-  // After measuring, the last tiles are still in L2.
-  const Tile tile =
-      locate_tile(job, job.out.format.needs_part_amax() ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  const Tile tile = load_for_encoding<kFamily>(job, aligned, shared);
   if (tile.part.rows == 0) return;
-  if (threadIdx.x < kRunsPerTile * kRunsPerTile) shared.square_amax[threadIdx.x] = 0;
-  shared.tile.start_loading(job.x, tile, aligned);
-  if constexpr (kFamily == Family::kNvFp4) {
-    tabulate_multipliers(job, tile, false, shared.nvfp4_multipliers[0]);
-    tabulate_multipliers(job, tile, true, shared.nvfp4_multipliers[1]);
-  }
-  shared.tile.finish_loading();
-
-  if (job.out.format.blocking == Blocking::kSquare) measure_squares<kFamily>(shared);
   if (job.out.row.present) encode_lines<kFamily, false>(job, tile, shared);
   if (job.out.col.present) {
     if constexpr (kFamily != Family::kMxFp8) {
@@ -247,6 +148,7 @@ void run_on_gpu(void* stream, const QuantizeJob& job) {
     const cuda::LaunchShape shape{
         .blocks = job.out.tiles(), .threads = kTileThreads, .shared_bytes = sizeof(Shared<T>)};
     if (job.out.format.needs_part_amax()) cuda::launch(measure_parts<T>, shape, stream, job, aligned);
+    if (job.rounded) return round_on_gpu(stream, job, aligned);
     dispatch_family(job.out.format.family, [&]<Family kFamily>() {
       if constexpr (kFamily != Family::kInt4)
         cuda::launch(quantize_tiles<kFamily, T>, shape, stream, job, aligned);

@@ -6,7 +6,7 @@
 
 #include "cuda/packed.cuh"
 #include "cuda/ptx/copy.cuh"
-#include "quant/layout.h"
+#include "quant/jobs.h"
 #include "quant/words.h"
 
 namespace turnout::quant {
@@ -19,8 +19,9 @@ template <typename T>
 class SharedTile {
  public:
   // Elements outside the part are zero.
-  __device__ void start_loading(const MatrixStack& values, const Tile& tile, bool aligned) {
-    Matrix x = QuantizedTensor::values_of(values, tile.part);
+  __device__ void start_loading(const QuantizeJob& job, const Tile& tile, bool aligned) {
+    if (job.order != nullptr) return gather(job, tile, aligned);
+    Matrix x = QuantizedTensor::values_of(job.x, tile.part);
     x.data = x.at<T>(tile.row, tile.col);
     const int cols = static_cast<int>(x.cols) - tile.col;
     if (aligned) {
@@ -81,9 +82,42 @@ class SharedTile {
     }
   }
 
+  // Replaces a run that this thread was given. Columns come in pairs, so the neighbour has been read too.
+  template <bool kColumn>
+  __device__ void replace(const Run& run, int line, int run_index) {
+    if constexpr (kColumn) {
+      const uint32_t top = offset_of(run_index * kRunLength, line);
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i)
+        store_aligned(bytes_ + top + i * kRowBytes, from_float<T>(run.values[i]).bits);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRunLength; i += kChunk) {
+        store_aligned(bytes_ + offset_of(line, run_index * kRunLength + i),
+                      cuda::pack_vector<T>(*reinterpret_cast<const float (*)[kChunk]>(run.values + i)));
+      }
+    }
+  }
+
+  // In whole chunks, once all threads have replaced their runs.
+  __device__ void store(const Matrix& to) const {
+    const int col = threadIdx.x % kChunksPerRow * kChunk;
+    const int top = threadIdx.x / kChunksPerRow % kRowsAtOnce;
+    const int rows = col < to.cols ? static_cast<int>(to.rows) : 0;
+    const uint32_t start = offset_of(top, col);
+    T* target = static_cast<T*>(to.data) + top * to.row_stride + col;
+    __syncthreads();
+#pragma unroll
+    for (int first = 0; first < kTileSide; first += kRowsAtOnce, target += kRowsAtOnce * to.row_stride) {
+      if (first + top < rows)
+        __stcs(reinterpret_cast<uint4*>(target), load_aligned<uint4>(bytes_ + rows_below(start, first)));
+    }
+  }
+
  private:
   static constexpr int kChunk = cuda::kVectorLength<T>;
   static constexpr int kChunksPerRow = kTileSide / kChunk;
+  static constexpr int kRowsAtOnce = kTileThreads / kChunksPerRow;
   static constexpr int kLinesAtOnce = kTileThreads / kRunsPerTile;
   static constexpr int kRowBytes = kTileSide * sizeof(T);
 
@@ -114,7 +148,6 @@ class SharedTile {
   }
 
   __device__ void load_chunks(const Matrix& x, int rows, int cols) {
-    constexpr int kRowsAtOnce = kTileThreads / kChunksPerRow;
     const int col = threadIdx.x % kChunksPerRow * kChunk;
     const int top = threadIdx.x / kChunksPerRow % kRowsAtOnce;
     const T* source = static_cast<const T*>(x.data) + top * x.row_stride + col;
@@ -132,6 +165,33 @@ class SharedTile {
     const uint32_t bytes = clamp(cols - col, 0, int{kChunk}) * sizeof(T);
 #pragma unroll 16
     for (int first = 0; first < kTileSide; first += kRowsAtOnce) copy(first, first + top < rows ? bytes : 0);
+  }
+
+  __device__ void gather(const QuantizeJob& job, const Tile& tile, bool aligned) {
+    const Matrix& x = job.x.first;
+    const int rows = tile.rows();
+    const int cols = static_cast<int>(x.cols) - tile.col;
+    const int own = threadIdx.x;
+    sources_[own] = job.source_row(tile.part.first_row + tile.row + min(own, rows - 1));
+    __syncthreads();
+    if (!aligned) {
+#pragma unroll 4
+      for (int row = 0; row < kTileSide; ++row) {
+        store_aligned<Bits>(bytes_ + offset_of(row, own),
+                            row < rows && own < cols ? __ldg(x.at<Bits>(sources_[row], tile.col + own)) : 0);
+      }
+      return;
+    }
+    const int col = own % kChunksPerRow * kChunk;
+    const int top = own / kChunksPerRow;
+    const T* source = static_cast<const T*>(x.data) + tile.col + col;
+    const uint32_t start = offset_of(top, col);
+    const uint32_t bytes = clamp(cols - col, 0, int{kChunk}) * sizeof(T);
+#pragma unroll 16
+    for (int first = 0; first < kTileSide; first += kRowsAtOnce) {
+      ptx::cp_async_16(ptx::shared_address(bytes_) + rows_below(start, first),
+                       source + sources_[first + top] * x.row_stride, first + top < rows ? bytes : 0);
+    }
   }
 
   // A thread walks one row or column, so that lanes lie along whichever axis is denser in memory.
@@ -155,6 +215,7 @@ class SharedTile {
   using Bits = std::conditional_t<std::is_same_v<T, float>, float, uint16_t>;
 
   alignas(16) uint8_t bytes_[kTileSide * kRowBytes];
+  int32_t sources_[kTileSide];  // of gathered rows
 };
 
 }  // namespace turnout::quant

@@ -109,13 +109,13 @@ def test_a_deferred_reset_draws_nothing():
     assert not torch.equal(joined(layer, "weight"), before)
 
 
-def test_later_microbatches_reuse_the_quantized_weights():
+def test_later_microbatches_follow_a_change_of_the_weights():
     layer, x = make(bias=False), torch.randn(ROWS, K).bfloat16()
     with te.autocast(), torch.no_grad():
         first = layer(x, SPLITS, True)
         for weight in layer.parameters():
             weight *= 2
-        assert torch.equal(layer(x, SPLITS, False), first)
+        assert torch.equal(layer(x, SPLITS, False), 2 * first)
         assert torch.equal(layer(x, SPLITS, True), 2 * first)
 
 

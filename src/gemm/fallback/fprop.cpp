@@ -11,6 +11,7 @@
 #include "core/settings.h"
 #include "gemm/fallback/fallback.h"
 #include "gemm/fallback/steps.h"
+#include "gemm/quantizer.h"
 #include "gemm/select.h"
 
 namespace turnout::gemm::fallback {
@@ -110,7 +111,8 @@ void multiply_fp8(Stage stage, Problem product) {
 float* dequantize_rows(Stage& stage, Problem& product) {
   const QuantizedTensor& x = *product.a.quantized;
   const DType dtype = product.b.quantized != nullptr ? DType::kBFloat16 : product.a.dtype();
-  product.a = Operand::rows(stage.take_matrix(dtype, x.rows, x.cols));
+  const bool rounded = is_rounded(product.a);
+  product.a = Operand::rows(rounded ? product.a.matrix() : stage.take_matrix(dtype, x.rows, x.cols));
   quant::DequantizeJob job{.from = x, .out = product.a.data, .zero_fill = !x.is_scratch};
   float* factors = nullptr;
   if (dtype == DType::kBFloat16 && has_any_float_scale(x.format)) {
@@ -125,7 +127,7 @@ float* dequantize_rows(Stage& stage, Problem& product) {
       factors = match.factors;
     }
   }
-  stage.launch(job);
+  if (!rounded) stage.launch(job);
   return factors;
 }
 
@@ -192,14 +194,14 @@ void multiply_dequantized(Stage stage, Problem product) {
     factors = dequantize_rows(stage, product);
     if (factors == nullptr && !product.a.scales) return gemm::run(stage, product);
   }
-  const QuantizedTensor* w = product.b.quantized;
   const bool scaled = product.a.scales || leaves_scaled_steps(product);
   if (keeps_float_scales(product)) {
     product.b.scales = tabulate_weight_scales(stage, product, factors, scaled);
   } else if (factors != nullptr) {
     product.b.scales = group_factors(factors, product.groups.count);
   }
-  if (w == nullptr) return gemm::run(stage, product);
+  if (is_rounded(product.b)) product.b = {product.b.data, product.b.scales};
+  if (product.b.quantized == nullptr) return gemm::run(stage, product);
   if (!scaled && product.a.dtype() == product.activation_type()) return multiply_in_batches(stage, product);
   store_then_finish(stage, product, multiply_in_batches);
 }

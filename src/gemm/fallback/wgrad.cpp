@@ -4,6 +4,7 @@
 #include "gemm/fallback/fallback.h"
 #include "gemm/fallback/steps.h"
 #include "gemm/operands.h"
+#include "gemm/quantizer.h"
 #include "gemm/select.h"
 
 namespace turnout::gemm::fallback {
@@ -22,7 +23,9 @@ Operand codes_and_scales(const QuantizedTensor& tensor) {
 }
 
 // With the Hadamard transform, each split stays in its bands.
-Operand dequantized(Stage& stage, const QuantizedTensor& tensor) {
+Operand dequantized(Stage& stage, const Operand& operand) {
+  if (is_rounded(operand)) return {operand.data};
+  const QuantizedTensor& tensor = *operand.quantized;
   const int64_t rows = tensor.hadamard ? int64_t{quant::kTileSide} * tensor.bands : tensor.rows;
   const Operand values = Operand::rows(stage.take_matrix(DType::kBFloat16, rows, tensor.cols));
   stage.launch(quant::DequantizeJob{.from = tensor,
@@ -44,8 +47,8 @@ Problem without_formats(Stage& stage, Problem product) {
     product.first_blocks = x.first_bands();
     return product;
   }
-  product.a = dequantized(stage, x);
-  product.b = dequantized(stage, grad);
+  product.a = dequantized(stage, product.a);
+  product.b = dequantized(stage, product.b);
   if (!x.format.needs_part_amax()) return product;
   const GroupTable groups = product.groups;
   if (x.hadamard) {
