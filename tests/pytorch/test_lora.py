@@ -24,7 +24,7 @@ def random_adapters(layer, rank, dtype=torch.float32, order="peft", halves=SCALE
     orders = {"peft": [(0, 2, 1), (2, 1, 0)], "plain": [(0, 1, 2)] * 2, "transposed": [(1, 2, 0), (0, 2, 1)]}
 
     def draw(shape, axes):
-        values = torch.randn(shape, device=layer["x"].device) / max(shape[1], 1) ** 0.5
+        values = torch.randn(shape, device=layer["x"].device) / max(shape[1], 16) ** 0.5
         return torch.empty_permuted(shape, axes, dtype=dtype, device=values.device).copy_(values)
 
     adapters = {}

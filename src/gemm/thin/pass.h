@@ -21,7 +21,7 @@ struct Pass {
   GroupTable groups;
   RowSlots slots;
   Matrix wide;
-  bool is_aligned;  // its rows are
+  bool is_aligned;  // its rows are, and lie less than 2^32 bytes apart
   bool gathered;
   bool by_slices;
   bool activates;

@@ -28,19 +28,20 @@ void sum_parts(const Stage& stage, const MatrixStack& parts, const PartRange* of
 }
 
 void run_in_one_pass(Stage stage, const Products& products) {
-  Pass pass{.groups = products.groups,
-            .slots = products.slots,
-            .wide = products.wide.matrix(),
-            .is_aligned = products.wide.matrix().rows_aligned(),
-            .gathered = products.wide.gathered,
-            .by_slices = knob("LORA_ORDER", products.wide.gathered) != 0,  // KNOB
-            .activates = products.activation.has_value(),
-            .activation = products.activation.value_or(Activation{}),
-            .factor = products.factor,
-            .thin = products.thin,
-            .copy = products.copy,
-            .width = static_cast<int32_t>(products.width()),
-            .rank = static_cast<int32_t>(products.rank())};
+  Pass pass{
+      .groups = products.groups,
+      .slots = products.slots,
+      .wide = products.wide.matrix(),
+      .is_aligned = products.wide.matrix().rows_aligned() && products.wide.matrix().row_stride <= INT32_MAX,
+      .gathered = products.wide.gathered,
+      .by_slices = knob("LORA_ORDER", products.wide.gathered) != 0,  // KNOB
+      .activates = products.activation.has_value(),
+      .activation = products.activation.value_or(Activation{}),
+      .factor = products.factor,
+      .thin = products.thin,
+      .copy = products.copy,
+      .width = static_cast<int32_t>(products.width()),
+      .rank = static_cast<int32_t>(products.rank())};
   pass.part_rows = rows_in_part(pass);
   if (pass.factor) pass.row_sums = stage.take<float>(int64_t{pass.slices()} * pass.groups.rows * pass.rank);
   if (pass.thin) {
