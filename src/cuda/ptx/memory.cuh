@@ -51,13 +51,12 @@ __device__ __forceinline__ void cp_async_or_zero(uint32_t target, const void* so
 }
 
 // These take a predicate where the compiler would branch.
-template <bool kShortFetch = false>  // KNOB
 __device__ __forceinline__ void cp_async_or_zero_if(bool condition, uint32_t target, const void* source,
                                                     bool exists) {
   asm volatile(
       "{ .reg .pred p, zero; setp.ne.u32 p, %3, 0; setp.eq.u32 zero, %2, 0; "
-      "@p cp.async.cg.shared.global.L2::%4B [%0], [%1], 16, zero; }" ::"r"(target),
-      "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{condition}), "n"(kShortFetch ? 128 : 256)
+      "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zero; }" ::"r"(target),
+      "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{condition})
       : "memory");
 }
 

@@ -19,10 +19,11 @@ struct GroupItem {
   int index;  // among the group's items
 };
 
-// What lies before the groups that a walk holds.
-struct WalkMark {
-  int groups;
-  int items;
+// A lane's part of a walk.
+struct WalkState {
+  int first;
+  GroupSpan span;
+  int items_end;
 };
 
 template <typename Work>
@@ -31,14 +32,10 @@ class GroupWalk {
   __device__ __forceinline__ explicit GroupWalk(const Work& work) : work_(work) { load_groups(); }
 
   // Goes on from where another stood, which need not have been kept in registers meanwhile.
-  __device__ __forceinline__ GroupWalk(const Work& work, WalkMark mark)
-      : work_(work), first_(mark.groups), items_end_(mark.items) {
-    load_groups();
-  }
+  __device__ __forceinline__ GroupWalk(const Work& work, const WalkState& state)
+      : work_(work), first_(state.first), span_(state.span), items_end_(state.items_end) {}
 
-  __device__ __forceinline__ WalkMark mark() const {
-    return {first_, __shfl_sync(kAllLanes, items_end_ - work_.count_items(span_), 0)};
-  }
+  __device__ __forceinline__ WalkState state() const { return {first_, span_, items_end_}; }
 
   __device__ __forceinline__ const Work& work() const { return work_; }
 

@@ -158,10 +158,51 @@ __device__ __forceinline__ void prefetch_rows(const Matrix& matrix, const Tile& 
     ptx::prefetch_l2_if(true, row + col);
 }
 
+// `out` has the type U, of 16 bits, and consists of aligned octets. Each warp stages its own results, 16 rows
+// at a time, and waits for no other.
+template <typename U, typename T, typename Shape>
+__device__ __forceinline__ void store_by_warps(const Matrix& out, const Tile& tile,
+                                               const Accumulators<T, Shape>& accumulators) {
+  constexpr int kRowLanes = Shape::kWarpCols / kOctet;
+  constexpr int kRowStep = kWarpSize / kRowLanes;
+  using Staged = U[2][16][Shape::kWarpCols + kOctet];  // padded against bank conflicts
+  static_assert(kTileThreads / kWarpSize * sizeof(Staged) <= Shape::kStageBytes);
+  const uint32_t thread = own_thread();
+  const uint32_t lane = thread % kWarpSize;
+  Staged& staged =
+      reinterpret_cast<Staged*>(tile_memory<Shape>().stages[Shape::kStages - 1])[thread / kWarpSize];
+  const int own_row = lane / kRowLanes;
+  const int own_col = lane % kRowLanes * kOctet;
+  const int row = warp_row<Shape>(thread) + own_row;
+  const int col = tile.first_line + warp_col<Shape>(thread) + own_col;
+  const int rows = col < out.cols ? tile.rows - row : 0;
+  U* target = static_cast<U*>(out.data) + (tile.first_row + row) * out.row_stride + col;
+#pragma unroll
+  for (int i = 0; i < accumulators.kDown; ++i) {
+#pragma unroll
+    for (int j = 0; j < 2 * accumulators.kAcross; ++j) {
+      const float* pair = accumulators.values[i][j / 2] + j % 2 * 2;
+      *reinterpret_cast<uint32_t*>(&staged[i % 2][j % 2 * 8 + lane / 4][j / 2 * 8 + lane % 4 * 2]) =
+          cuda::pack_pair<U>(pair[0], pair[1]);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int done = 0; done < 16; done += kRowStep, target += kRowStep * out.row_stride) {
+      const uint4 octet = *reinterpret_cast<const uint4*>(&staged[i % 2][done + own_row][own_col]);
+      if (Shape::kKnob & 8)
+        ptx::st_streaming_if(16 * i + done < rows, target, octet);
+      else  // KNOB
+        if (16 * i + done < rows) *reinterpret_cast<uint4*>(target) = octet;
+    }
+  }
+}
+
 // `out` has the type U and consists of aligned octets.
 template <typename U, typename T, typename Shape>
 __device__ __forceinline__ void store_octets(const Matrix& out, const Tile& tile,
                                              const Accumulators<T, Shape>& accumulators) {
+  if constexpr ((Shape::kKnob & 4) != 0 && sizeof(U) == 2)
+    return store_by_warps<U>(out, tile, accumulators);  // KNOB
   constexpr int kRowThreads = Shape::kCols / kOctet;
   constexpr int kRowStep = kTileThreads / kRowThreads;
   const int own_row = own_thread() / kRowThreads;

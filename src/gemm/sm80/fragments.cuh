@@ -174,10 +174,9 @@ __device__ __forceinline__ void multiply_and_load(Fragments<Shape>& fragments, S
                                                   Meanwhile&& meanwhile) {
   const Fragments<Shape> current = fragments;
   load_left<T, kLeft>(fragments, stage, phase, thread);
-  if (Shape::kKnob & 8) meanwhile();  // KNOB
+  meanwhile();
   multiply_fragments<T>(current, accumulators,
                         [&](int slab) { load_right<T, kRight>(fragments, slab, stage, phase, thread); });
-  if (!(Shape::kKnob & 8)) meanwhile();  // KNOB
 }
 
 // Lines 4 * own to 4 * own + 3 of a slab of float32, at depths 4 * quad to 4 * quad + 3.

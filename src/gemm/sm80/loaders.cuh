@@ -42,23 +42,19 @@ struct Cursor {
   __device__ __forceinline__ Cursor(const Source& source, int group, int32_t run, int32_t along,
                                     int32_t lines)
       : start(address_of<T>(source, group, run, along) + own_thread() % kRunChunks * kChunkBytes),
-        run_bytes(static_cast<uint32_t>(source.runs.first.row_stride * sizeof(T))),
+        run_bytes(lines > 0 ? static_cast<uint32_t>(source.runs.first.row_stride * sizeof(T)) : 0),
         lines(lines) {}
 
-  // This thread's chunk of one of the operand's slabs, from the given run. The step has `depth`.
-  template <Order kOrder, int kKnob>
+  // This thread's chunk of one of the operand's slabs, from the given run. The step has `depth`. With
+  // kRepeats, a run that does not exist has been replaced by one that does, which saves a test.
+  template <Order kOrder, bool kRepeats>
   __device__ __forceinline__ void copy(OwnChunk<T> own, int slab, uint32_t run, int32_t depth,
                                        uint32_t target) const {
     const char* chunk =
         start + ptx::mul_wide(run, run_bytes) + slab_origin<T>(kOrder, slab).along(kOrder) * sizeof(T);
     const Place place = own.place(kOrder, slab);
-    ptx::cp_async_or_zero_if<kKnob & 1>(place.line < lines, target + own.offset(kOrder), chunk,
-                                        place.depth < depth);
-    if (kKnob & 2)
-      ptx::prefetch_l2_if(own.thread % 8 == 0 && depth > 3 * kStepDepth<T> && place.line < lines,
-                          kOrder == Order::kByLine
-                              ? chunk + 256
-                              : chunk + ptx::mul_wide(2 * kStepDepth<T>, run_bytes));  // KNOB
+    ptx::cp_async_or_zero_if(kRepeats ? run_bytes != 0 : place.line < lines, target + own.offset(kOrder),
+                             chunk, place.depth < depth);
   }
 
   // Since the stride can change too, the compiler leaves each address as one multiply-add. Otherwise it would
@@ -83,10 +79,13 @@ class LineLoader {
         depth_(job.depth.count) {
 #pragma unroll
     for (int slab = 0; slab < kLeftSlabs; ++slab) {
-      const int line = own_.place(kLeftOrder, slab).line;
-      rows_[slab] = job.tile.first_row + line;
-      if (line < job.tile.rows && job.term.left.gathered) rows_[slab] = job.slot(rows_[slab]);
+      rows_[slab] = job.tile.first_row + min(own_.place(kLeftOrder, slab).line, job.tile.rows - 1);
+      if (job.term.left.gathered && job.tile.rows > 0) rows_[slab] = job.slot(rows_[slab]);
     }
+#pragma unroll
+    for (int slab = 0; slab < 2 * kHalfSlabs; ++slab)
+      lines_[slab] =
+          min(own_.place(Order::kByLine, slab % kHalfSlabs).line, right_[slab / kHalfSlabs].lines - 1);
     if (job.term.left.gathered) {
 #pragma unroll
       for (uint32_t& row : rows_) row = job.token_of(row);
@@ -98,11 +97,12 @@ class LineLoader {
   __device__ __forceinline__ void copy(uint32_t stage, int slab) const {
     const uint32_t target = stage + slab * kSlabBytes;
     if (slab < kLeftSlabs)
-      return left_.template copy<kLeftOrder, Shape::kKnob & 3>(own_, slab, rows_[slab], depth_, target);
-    const int in_half = (slab - kLeftSlabs) % Slabs<Shape>::kHalf;
-    right_[(slab - kLeftSlabs) / Slabs<Shape>::kHalf]
-        .template copy<kRight, (Shape::kKnob & 1) | (Shape::kKnob >> 1 & 2)>(
-            own_, in_half, own_.place(kRight, in_half).run(kRight), depth_, target);
+      return left_.template copy<kLeftOrder, kRepeats>(own_, slab, rows_[slab], depth_, target);
+    slab -= kLeftSlabs;
+    constexpr bool kRepeatsRight = kRepeats && kRight == Order::kByLine;
+    const uint32_t run = kRepeatsRight ? lines_[slab] : own_.place(kRight, slab % kHalfSlabs).run(kRight);
+    right_[slab / kHalfSlabs].template copy<kRight, kRepeatsRight>(own_, slab % kHalfSlabs, run, depth_,
+                                                                   target);
   }
 
   template <Order kRight>
@@ -117,6 +117,8 @@ class LineLoader {
 
  private:
   static constexpr int kLeftSlabs = Slabs<Shape>::kLeft;
+  static constexpr int kHalfSlabs = Slabs<Shape>::kHalf;
+  static constexpr bool kRepeats = Shape::kKnob & 1;  // KNOB
 
   static __device__ __forceinline__ Cursor<T> cursor_of(const Job& job, int half) {
     const Order order = job.term.right_order;
@@ -135,7 +137,8 @@ class LineLoader {
   Cursor<T> left_;
   Cursor<T> right_[2];
   uint32_t rows_[kLeftSlabs];
-  int32_t depth_;  // that is still to be copied
+  uint32_t lines_[2 * kHalfSlabs];  // of the right operand
+  int32_t depth_;                   // that is still to be copied
 };
 
 // For two operands by depth, of which either may be gathered, as a wgrad has them.
@@ -152,9 +155,9 @@ class DepthLoader {
         left_(job.term.left, 0, 0, job.tile.first_row, job.tile.rows),
         right_(job.term.right[0], 0, 0, job.tile.first_line,
                job.term.right[0].lines(kLeftOrder) - job.tile.first_line),
-        end_(job.depth.begin + job.depth.count),
+        row_(job.depth.begin + own_.place(kLeftOrder).depth),
         depth_(job.depth.count) {
-    load_slots(depth_);
+    load_slots(0);
     prepare_step();
   }
 
@@ -162,28 +165,29 @@ class DepthLoader {
   __device__ __forceinline__ void copy(uint32_t stage, int slab) const {
     const bool is_left = slab < Slabs<Shape>::kLeft;
     const int in_operand = is_left ? slab : slab - Slabs<Shape>::kLeft;
-    const bool gathered = (is_left ? params_.product.a : params_.product.b).gathered;
-    const uint32_t run = gathered ? tokens_[slab % kRuns] : end_ - depth_ + own_.place(kOrder, slab).depth;
+    const uint32_t mask = params_.gather_masks[is_left ? 0 : 1];
+    const uint32_t run = (tokens_[slab % kRuns] & mask) | ((row_ + slab % kRuns * kSlabRuns) & ~mask);
     (is_left ? left_ : right_)
-        .template copy<kOrder, Shape::kKnob & 1>(own_, in_operand, run, depth_, stage + slab * kSlabBytes);
+        .template copy<kOrder, false>(own_, in_operand, run, depth_, stage + slab * kSlabBytes);
   }
 
   template <Order kOrder>
   __device__ __forceinline__ void advance() {
     depth_ -= kStepDepth<T>;
+    row_ += kStepDepth<T>;
     prepare_step();
   }
 
  private:
   static constexpr int kRuns = kStepDepth<T> / kSlabRuns;
 
-  // For the step that begins with this much depth to go.
-  __device__ __forceinline__ void load_slots(int32_t depth) {
-    const bool gathers = params_.product.a.gathered | params_.product.b.gathered;
+  // For the step that is this much deeper.
+  __device__ __forceinline__ void load_slots(int ahead) {
+    const int32_t depth = (depth_ - ahead) & (params_.gather_masks[0] | params_.gather_masks[1]);
+    const int32_t* slots = params_.product.slots.order + row_;
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      const int own = own_.place(kLeftOrder, i).depth;
-      if (gathers && own < depth) next_slots_[i] = params_.product.slots.order[end_ - depth + own];
+      if (own_.place(kLeftOrder, i).depth < depth) next_slots_[i] = slots[ahead + i * kSlabRuns];
     }
   }
 
@@ -191,7 +195,7 @@ class DepthLoader {
   __device__ __forceinline__ void prepare_step() {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) tokens_[i] = params_.slots_per_token.divide(next_slots_[i]);
-    load_slots(depth_ - kStepDepth<T>);
+    load_slots(kStepDepth<T>);
     left_.stop_if(depth_ <= 0);
     right_.stop_if(depth_ <= 0);
   }
@@ -200,7 +204,7 @@ class DepthLoader {
   OwnChunk<T> own_;
   Cursor<T> left_;
   Cursor<T> right_;
-  uint32_t end_;
+  uint32_t row_;   // this thread's first in the next step
   int32_t depth_;  // that is still to be copied
   uint32_t tokens_[kRuns];
   uint32_t next_slots_[kRuns] = {};

@@ -103,34 +103,45 @@ __device__ __forceinline__ void run_overlapped_steps(int depth, Loader& loader, 
   const uint32_t thread = own_thread();
   const uint32_t first = uniform(stage_address<Shape>(0));
   const uint32_t last = first + (Shape::kStages - 1) * Shape::kStageBytes;
-  uint32_t read = first;
-  uint32_t write = last;
   Fragments<Shape> fragments;
-  const auto copy = [&](int phase) {
+  const auto copy = [&](uint32_t stage, int phase) {
     if (phase >= Shape::kCopyPhases) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabsInPhase; ++slab)
-      loader.template copy<kRight>(write, phase * kSlabsInPhase + slab);
+      loader.template copy<kRight>(stage, phase * kSlabsInPhase + slab);
     if (phase + 1 < Shape::kCopyPhases) return;
     ptx::cp_async_commit_group();
     loader.template advance<kRight>();
   };
-  await_step<Shape>();
-  load_fragments<T, Loader::kLeftOrder, kRight>(fragments, read, 0, thread);
-  copy(0);
-#pragma unroll 1
-  do {
+  const auto run_phase = [&](uint32_t read, uint32_t write, int phase) {
+    multiply_and_load<T, Loader::kLeftOrder, kRight>(fragments, accumulators, read, phase, thread,
+                                                     [&] { copy(write, phase); });
+  };
+  // Returns whether another follows.
+  const auto run_step = [&](uint32_t before, uint32_t stage, uint32_t after) {
 #pragma unroll
-    for (int phase = 1; phase <= kPhases; ++phase) {
-      if (phase == kPhases) {
-        await_step<Shape>();
-        write = read;
-        read = read == last ? first : read + Shape::kStageBytes;
-      }
-      multiply_and_load<T, Loader::kLeftOrder, kRight>(fragments, accumulators, read, phase % kPhases, thread,
-                                                       [&] { copy(phase % kPhases); });
+    for (int phase = 1; phase < kPhases; ++phase) run_phase(stage, before, phase);
+    await_step<Shape>();
+    run_phase(after, stage, 0);
+    return (depth -= kStepDepth<T>) > 0;
+  };
+  await_step<Shape>();
+  load_fragments<T, Loader::kLeftOrder, kRight>(fragments, first, 0, thread);
+  copy(last, 0);
+  if constexpr (Shape::kStages == 2 && sizeof(T) == 2 && (Shape::kKnob & 2) != 0) {  // KNOB
+    // Two steps at a time, in which the stages' addresses are constants.
+#pragma unroll 1
+    while (run_step(last, first, last) && run_step(first, last, first)) {
     }
-  } while ((depth -= kStepDepth<T>) > 0);
+  } else {
+#pragma unroll 1
+    for (uint32_t before = last, stage = first;;) {
+      const uint32_t after = stage == last ? first : stage + Shape::kStageBytes;
+      if (!run_step(before, stage, after)) break;
+      before = stage;
+      stage = after;
+    }
+  }
 }
 
 // The first `depth` of a step, on tensor cores.

@@ -26,7 +26,7 @@ struct Source {
     const Matrix& first = runs.first;
     const int64_t size = size_of(first.dtype);
     return first.rows_aligned() && first.cols * size % 16 == 0 && runs.stride * size % 16 == 0 &&
-           first.row_stride >= 0 && first.row_stride * size <= UINT32_MAX;
+           first.row_stride > 0 && first.row_stride * size <= UINT32_MAX;
   }
 };
 

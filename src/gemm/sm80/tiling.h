@@ -33,7 +33,7 @@ struct TileShape {
 };
 
 // Moves the fewest bytes for each operation, through L2 and through shared memory.
-using WideTile = TileShape<128, 256, 2, 2>;
+using WideTile = TileShape<128, 256, 2, 2, 7>;
 // Keeps the most bytes in flight, and spreads a small product over the card.
 using NarrowTile = TileShape<64, 128, 4>;
 // Leaves registers for a second set of accumulators.

@@ -44,7 +44,8 @@ struct Params {
   Problem product;
   Terms terms;
   Divisor slots_per_token;
-  int32_t line_step;  // from one column of tiles to the next
+  uint32_t gather_masks[2];  // all ones if a, or b, is gathered
+  int32_t line_step;         // from one column of tiles to the next
   int32_t tile_cols;
 };
 
@@ -71,8 +72,9 @@ template <typename Shape>
 struct TileMemory {
   alignas(128) char stages[Shape::kStages][Shape::kStageBytes];
   float values[2][kTileThreads];  // one for each row or column: scales, biases and routing weights
-  Tile tiles[2];                  // a block's tiles take turns here
-  WalkMark mark;
+  Tile tiles[3];                  // the last, the current and the next take turns here
+
+  WalkState walk[kWarpSize];
 };
 static_assert(sizeof(TileMemory<WideTile>) <= 99 << 10 && sizeof(TileMemory<NarrowTile>) <= 99 << 10 &&
                   sizeof(TileMemory<ScaledTile>) <= 99 << 10,
@@ -141,9 +143,7 @@ __device__ __forceinline__ const Params& anew(const Params& params) {
 
 // For one warp: turns what it has drawn into a tile.
 template <typename Shape>
-__device__ __forceinline__ void deal_tile(const Params& params, TileCounter& counter, WalkMark mark,
-                                          Tile& tile) {
-  GroupWalk walk(TileGrid<Shape>{params}, mark);
+__device__ __forceinline__ void deal_tile(GroupWalk<TileGrid<Shape>> walk, TileCounter& counter, Tile& tile) {
   GroupItem item;
   Tile dealt{};
   if (counter.take(walk, item)) {
@@ -151,12 +151,8 @@ __device__ __forceinline__ void deal_tile(const Params& params, TileCounter& cou
   } else {
     counter.retire();
   }
-  mark = walk.mark();
-  __syncwarp();
-  if (lane_index() == 0) {
-    tile = dealt;
-    tile_memory<Shape>().mark = mark;
-  }
+  tile_memory<Shape>().walk[lane_index()] = walk.state();
+  if (lane_index() == 0) tile = dealt;
 }
 
 // A block starts with the tile of its own index. Its first warp draws each further one while the block
@@ -164,7 +160,7 @@ __device__ __forceinline__ void deal_tile(const Params& params, TileCounter& cou
 //
 //   start(params, tile)                           which starts the first copies, and returns their loader
 //   multiply(params, tile, loader, accumulators)  which ends with a barrier
-//   finish(product, tile, accumulators)           which has a barrier, and follows the next tile's start()
+//   finish(product, tile, accumulators)           which follows the next tile's start()
 //
 // The first two get the tile in shared memory, so that it takes no registers while they multiply.
 template <typename Shape, typename Accumulators, typename Start, typename Multiply, typename Finish>
@@ -174,19 +170,22 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Start&& star
   const auto deals = [] { return uniform(warp_index()) == 0; };
   if (deals()) {
     TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
-    deal_tile<Shape>(params, counter, {}, tiles[0]);
+    deal_tile(GroupWalk(TileGrid<Shape>{params}), counter, tiles[0]);
   }
   sync_block();
   Accumulators accumulators;
-  for (int count = 0;; ++count) {
-    const Tile& tile = tiles[count % 2];
+  for (int last = -1, current = 0;; last = current, current = current == 2 ? 0 : current + 1) {
+    const Tile& tile = tiles[current];
     const bool exists = uniform(tile.rows) > 0;
     auto loader = start(anew(params), tile);
     TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
     if (exists && deals()) counter.draw_next();
-    if (count > 0) finish(anew(params).product, uniform(tiles[1 - count % 2]), accumulators);
+    if (last >= 0) finish(anew(params).product, uniform(tiles[last]), accumulators);
     if (!exists) break;
-    if (deals()) deal_tile<Shape>(anew(params), counter, tile_memory<Shape>().mark, tiles[1 - count % 2]);
+    if (deals()) {
+      deal_tile(GroupWalk(TileGrid<Shape>{anew(params)}, tile_memory<Shape>().walk[lane_index()]), counter,
+                tiles[current == 2 ? 0 : current + 1]);
+    }
     accumulators = {};
     multiply(anew(params), tile, loader, accumulators);
   }
@@ -223,8 +222,12 @@ void launch_tiles(void (*kernel)(Params), void* stream, const Problem& product) 
                 .threads = kTileThreads,
                 .shared_bytes = sizeof(TileMemory<Shape>)},
                stream,
-               {product, terms_of(product, Shape::kHalfCols), Divisor(max_of(product.slots.k, 1)),
-                pairs_halves(product) ? Shape::kHalfCols : Shape::kCols, static_cast<int32_t>(tile_cols)});
+               {product,
+                terms_of(product, Shape::kHalfCols),
+                Divisor(max_of(product.slots.k, 1)),
+                {product.a.gathered ? ~0U : 0U, product.b.gathered ? ~0U : 0U},
+                pairs_halves(product) ? Shape::kHalfCols : Shape::kCols,
+                static_cast<int32_t>(tile_cols)});
 }
 
 }  // namespace turnout::gemm::sm80
