@@ -37,6 +37,11 @@ bool AdapterSteps::can_copy(const Queue& queue) const {
                                                   product_.a.matrix().cols, adapter_.padded_rank());
 }
 
+bool AdapterSteps::copy_pays(const Queue& queue) const {
+  const int64_t kWidestGathering = getenv("LORA_WIDEST") ? atoi(getenv("LORA_WIDEST")) : 1 << 20;  // KNOB
+  return product_.a.gathered && product_.product_width() > kWidestGathering && can_copy(queue);
+}
+
 // The pass over the product's `a`. `factor` is optional.
 void AdapterSteps::read_rows(Stage stage, const MatrixStack* factor) const {
   thin::Products products = products_over(product_, product_.a, product_.slots);

@@ -45,6 +45,8 @@ class AdapterSteps {
 
   // Whether those could leave a sorted copy of the product's `a` as they read it, by shapes and types alone.
   bool can_copy(const Queue& queue) const;
+  // Whether that is faster even for a product that would gather rather than have a copy made for it alone.
+  bool copy_pays(const Queue& queue) const;
   // Asks them to. If they do, the copy takes its place in the product.
   void copy_to(const Matrix& copy) { copy_ = copy; }
 

@@ -104,8 +104,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
     if (!loadable || layer.weighs_inputs())
       up.a = sorted.copy(stage, up.a, room_for_copy(stage, sorted, up.a, results), layer.weighs_inputs());
     AdapterSteps adapter(stage, layer.lora_up, up);
-    adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up), results,
-                   [&] { adapter.project(stage); });
+    adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up) || adapter.copy_pays(call.queue()),
+                   results, [&] { adapter.project(stage); });
     Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
     down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
     down.a = activations;
