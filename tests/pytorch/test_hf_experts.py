@@ -8,6 +8,7 @@ import pkgutil
 import re
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -333,3 +334,23 @@ def test_weights_are_not_copied(biased, device):
         biased.down_proj.data_ptr(),
     }
     assert got["gate_up_proj"].stride() == biased.gate_up_proj.stride()
+
+
+@pytest.mark.parametrize("name", ["Qwen3MoeExperts", "GptOssExperts"])
+def test_large_batches_take_pytorchs_product_on_a_blackwell_without_cublaslt(name, monkeypatch):
+    module = build(name).bfloat16()
+    x, ids, weights = (tensor.repeat(14, 1) for tensor in random_inputs())
+    ids[::5, 0] = EXPERTS  # Dropped.
+    inputs = x.bfloat16(), ids, weights.bfloat16()
+    want = results(module, "turnout", *inputs)
+    monkeypatch.setattr("turnout.torch._framework_product.lacks_cublaslt", lambda device: True)
+    product = mock.Mock(wraps=torch.nn.functional.grouped_mm)
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", product)
+    got = results(module, "turnout", *inputs)
+    assert product.call_count == 2
+    for key in want:  # A value that is rounded across a clamp's limit moves a whole gradient.
+        assert (got[key] - want[key]).norm() < 0.05 * want[key].norm(), key
+    module(*(tensor[:TOKENS] for tensor in inputs))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    module(*inputs)
+    assert product.call_count == 2

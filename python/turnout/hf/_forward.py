@@ -13,6 +13,7 @@ from turnout.hf._gates import fused_options, plain_gate_options
 from turnout.hf._invariance import as_served
 from turnout.hf._weights import Traits, traits_of, weight_of
 from turnout.torch import combine, dispatch, experts, grouped_gemm, plan
+from turnout.torch._framework_product import framework_grouped_gemm, prefers_framework
 from turnout.torch._training import autocast, is_autocasting
 
 Lora = tuple[Tensor, Tensor, float]
@@ -50,13 +51,21 @@ def _gate(module: Any, traits: Traits, rows: Tensor) -> Any:
 
 
 def _unfused(
-    module: Any, traits: Traits, x: Tensor, ids: Tensor, weights: Tensor, layer: dict[str, Any]
+    module: Any,
+    traits: Traits,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    layer: dict[str, Any],
+    on_framework: bool,
 ) -> Tensor:
-    """Our products and row moves, around the module's own gate and norm."""
+    """Our row moves, and our products or else PyTorch's, around the module's own gate and norm."""
     count = layer["w_down"].shape[0]
     slots = plan(ids, count)
 
     def project(rows: Tensor, w: Any, bias: Tensor | None) -> Tensor:
+        if on_framework:
+            return framework_grouped_gemm(rows, w, slots.group_sizes, bias=bias)
         return grouped_gemm(rows, w, slots.group_sizes, bias=bias, recipe=layer["recipe"])
 
     def adapted(result: Tensor, rows: Tensor, lora: Lora | None) -> Tensor:
@@ -107,16 +116,20 @@ def experts_forward(
         x = autocast(hidden_states)
         layer |= {name: layer[name].to(x.dtype) for name in ("b_up", "b_down") if traits.has_bias}
 
-    if any(recipe or a.shape[-1] > _LARGEST_FUSED_RANK for a, _, _ in adapters.values()):
+    served = {} if recipe else as_served(w_up=layer["w_up"], w_down=layer["w_down"])
+    on_framework = not (recipe or served) and prefers_framework(
+        x, top_k_index.numel(), layer["w_up"], layer["w_down"]
+    )
+    if on_framework or any(recipe or a.shape[-1] > _LARGEST_FUSED_RANK for a, _, _ in adapters.values()):
         options = None
     elif traits.weight_inputs:
         options = plain_gate_options(module.act_fn)
     else:
         options = None if _has_norm(module) else fused_options(module)
     if options is None:
-        y = _unfused(module, traits, x, top_k_index, top_k_weights, layer)
+        y = _unfused(module, traits, x, top_k_index, top_k_weights, layer, on_framework)
     else:
         options |= sharding_options(module, layer["w_down"].shape[0], top_k_index)
-        layer |= {} if recipe else as_served(w_up=layer["w_up"], w_down=layer["w_down"])
+        layer |= served
         y = experts(x, top_k_index, top_k_weights, **layer, **options, weight_inputs=traits.weight_inputs)
     return y.to(hidden_states.dtype)
