@@ -61,7 +61,7 @@ check_demo() {
   "$venv/bin/turnout" demo --steps 2
 }
 
-# The kernels are compiled for one card and not assembled, since this is about finding the compiler.
+# The kernels are compiled for few cards and hardly optimized, since this is about finding the compiler.
 check_git() {
   local folder folders path=
   IFS=: read -ra folders <<< "$PATH"
