@@ -81,7 +81,8 @@ def _packed_on_cpu(bench: Bench, layer: Layer) -> None:
     x = normal(layer.tokens, layer.hidden, device=bench.device)
     routes = [routing(layer, bench.device) for _ in range(copies)]
     plain = expert_weights(layer, bench.device)
-    formats: dict[str, dict[str, Any]] = {name: {"format": name} for name in ("mxfp4", "nvfp4", "mxfp8")}
+    four_bits = ("mxfp4", "nvfp4", "int4")
+    formats: dict[str, dict[str, Any]] = {name: {"format": name} for name in (*four_bits, "mxfp8")}
     formats["fp8 128x128"] = {"format": "fp8", "block": (128, 128)}
 
     def forward(w_up: Any, w_down: Any, index: int) -> Tensor:
@@ -97,7 +98,7 @@ def _packed_on_cpu(bench: Bench, layer: Layer) -> None:
     table = bench.table("One BF16 token through that layer, by the weights' format", ["ms", "speed / BF16"])
     for name in calls:
         table.add(name, 1e3 * seconds[name], seconds["bf16"] / seconds[name])
-    for name in ("mxfp4", "nvfp4"):
+    for name in four_bits:
         bench.require(f"T = 1, {name}, speed / BF16", seconds["bf16"] / seconds[name], at_least=1.0)
 
 
