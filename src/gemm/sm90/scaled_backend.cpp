@@ -116,6 +116,7 @@ void run_quantizing(void* stream, const Problem& product) {
     params.tiling.stages = kScaledOperandBoxes * kTileK / (kTileM + kWideTileN);
   }
   params.slots = product.slots;
+  params.second_chunk = getenv("TN_NOW") ? atoi(getenv("TN_NOW")) : 0;  // KNOB
   params.activation = epilogue.activation;
   params.preactivation = epilogue.preactivation;
   params.grad_preactivation = epilogue.grad_preactivation;

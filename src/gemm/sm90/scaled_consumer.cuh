@@ -3,7 +3,8 @@
 // For each K step and each 128 columns, the tensor cores give a partial sum that is scaled and added to the
 // total in float32. That also keeps the FP8 tensor cores, which add with fewer bits, to 128 terms. A
 // warpgroup cannot multiply while it adds, so the other one fills that time. The totals and the partial sum
-// leave no registers for a staged tile: results go to shared memory, and the epilogue runs at once.
+// leave no registers for a staged tile: results go to shared memory. They leave from there by
+// TMA, or through an epilogue that quantizes them, in pieces between the next tile's steps.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
@@ -14,7 +15,7 @@
 
 namespace turnout::gemm::sm90 {
 
-template <typename A, typename B, bool kWgrad, bool kBKMajor, typename TileEpilogue = ScaledStore<kWgrad>>
+template <typename A, typename B, bool kWgrad, bool kBKMajor, typename TileEpilogue = void>
 class ScaledConsumer {
  public:
   static constexpr bool kScaled = true;
@@ -25,93 +26,139 @@ class ScaledConsumer {
       : params_(params), warp_(warp), stage_(stages) {}
 
   __device__ __forceinline__ void run() {
-    for (TileQueue tiles(params_);; tiles.release()) {
-      const Tile tile = tiles.wait();
-      if (tile.steps == Tile::kNoMore) break;
-      if (tile.height <= warpgroup() * kBoxSide) {
-        stage_.pass(tile.steps);
-        continue;
-      }
-      const Strip strip = strip_of(tile, warp_);
-      const TileEpilogue epilogue{params_, strip};
-      const bool wide = is_wide(params_, tile.n);
-      if (wide) {
-        multiply<kWideTileN>(strip, tile.steps);
-      } else {
-        multiply<kNarrowTileN>(strip, tile.steps);
-      }
-      epilogue.run(wide ? 2 : 1, staging());
+    if constexpr (std::is_void_v<TileEpilogue>) {
+      run_storing();
+    } else {
+      run_quantizing();
     }
-    ptx::bulk_wait();
   }
 
  private:
   using Partial = Accumulators<kHalfColumns>;
 
   __device__ __forceinline__ int warpgroup() const { return warp_ / 4; }
-
+  __device__ __forceinline__ bool has_rows(const Tile& tile) const {
+    return tile.height > warpgroup() * kBoxSide;
+  }
   __device__ __forceinline__ uint32_t staging() const {
     return ptx::shared_address(scaled_memory().results[warp_]);
   }
 
+  __device__ __forceinline__ void run_storing() {
+    for (TileQueue tiles(params_);; tiles.release()) {
+      const Tile tile = tiles.wait();
+      if (tile.steps == Tile::kNoMore) break;
+      if (!has_rows(tile)) {
+        stage_.pass(tile.steps);
+      } else if (is_wide(params_, tile.n)) {
+        multiply_and_store<kWideTileN>(tile);
+      } else {
+        multiply_and_store<kNarrowTileN>(tile);
+      }
+    }
+    ptx::bulk_wait();
+  }
+
   template <int kColumns>
-  __device__ __forceinline__ void multiply(const Strip& strip, int steps) {
+  __device__ __forceinline__ void multiply_and_store(const Tile& tile) {
+    constexpr bool kWide = kColumns == kWideTileN;
+    const Strip strip = strip_of(tile, warp_);
     const LaneColumns columns(params_);
-    const TileBias<BFloat16> bias(params_, columns, strip, TileEpilogue::kTakesBias);
+    const TileBias<BFloat16> bias(params_, columns, strip, !kWgrad);
     Accumulators<kColumns> accumulators{};
-    if (TileEpilogue::kStores && params_.column_scales) {
-      add_steps<true>(accumulators, steps);
+    if (params_.column_scales) {
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step) add_step<true>(accumulators, kWide);
     } else {
-      add_steps<false>(accumulators, steps);
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step) add_step<false>(accumulators, kWide);
     }
 
-    if (TileEpilogue::kStores) ptx::bulk_wait_for_reads();
-    if (TileEpilogue::kTakesBias && params_.bias) {
-      bias.stage(staging());
-      add_staged_bias(accumulators, staging());
-    }
-    const DType dtype = TileEpilogue::kStores ? params_.out.first.dtype : DType::kBFloat16;
+    ptx::bulk_wait_for_reads();
+    if (!kWgrad) add_bias(accumulators, bias);
+    const DType dtype = params_.out.first.dtype;
     if (dtype == DType::kFloat32)
       return store_floats<false, true>(params_, strip, accumulators,
                                        params_.out[strip.group].template at<float>(0));
-    __syncwarp();
     if (dtype == DType::kBFloat16) {
       stage_results<BFloat16>(accumulators, staging());
     } else {
       stage_results<Float16>(accumulators, staging());
     }
+    store_results<kWgrad, kColumns>(params_, strip, staging());
+  }
+
+  // One loop serves both widths, and a tile without rows as one without steps, since a piece is long. Pieces
+  // are spread evenly, and the second warpgroup's lie between the first's, so that one always feeds the
+  // tensor cores.
+  __device__ __forceinline__ void run_quantizing() {
+    TileEpilogue epilogue(params_);
+    for (TileQueue tiles(params_);; tiles.release()) {
+      const Tile tile = tiles.wait();
+      const int steps = has_rows(tile) ? tile.steps : 0;
+      const bool wide = is_wide(params_, tile.n);
+      const Strip strip = strip_of(tile, warp_);
+      const LaneColumns columns(params_);
+      const TileBias<BFloat16> bias(params_, columns, strip, TileEpilogue::kTakesBias && steps > 0);
+      epilogue.prepare(strip);
+      Accumulators<kWideTileN> accumulators{};
+      const int pieces = epilogue.pieces.count();
+#pragma unroll 1
+      for (int step = 0, credit = -warpgroup() * (steps / 2);; ++step, credit += pieces) {
+        if (params_.second_chunk == 1) credit = 1 << 20;  // KNOB
+#pragma unroll 1
+        for (; epilogue.pieces.any_left() && (credit > 0 || step == steps); credit -= steps)
+          epilogue.run_piece(staging());
+        if (step == steps) break;
+        add_step<false>(accumulators, wide);
+      }
+      if (tile.steps == Tile::kNoMore) return;
+      if (steps == 0) {
+        stage_.pass(tile.steps);
+        continue;
+      }
+      epilogue.begin(strip, wide);
+      if (TileEpilogue::kTakesBias) add_bias(accumulators, bias);
+      stage_results<BFloat16>(accumulators, staging());
+      __syncwarp();
+    }
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ void add_bias(Accumulators<kColumns>& accumulators,
+                                           const TileBias<BFloat16>& bias) const {
+    if (!params_.bias) return;
+    bias.stage(staging());
+    add_staged_bias(accumulators, staging());
   }
 
   // The scales are read while the tensor cores run.
   template <bool kColumnScales, int kColumns>
-  __device__ __forceinline__ void add_steps(Accumulators<kColumns>& accumulators, int steps) {
-    constexpr int kHalves = kColumns / kHalfColumns;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, stage_.advance()) {
-      const StageScales& scales = scaled_memory().scales[stage_.index()];
-      const uint32_t row_scales = ptx::shared_address(scales.a) + 4 * (warp_ * kWarpRows + lane_index() / 4);
-      stage_.wait_until_full();
-      float2 rows;
+  __device__ __forceinline__ void add_step(Accumulators<kColumns>& accumulators, bool wide) {
+    const StageScales& scales = scaled_memory().scales[stage_.index()];
+    const uint32_t row_scales = ptx::shared_address(scales.a) + 4 * (warp_ * kWarpRows + lane_index() / 4);
+    stage_.wait_until_full();
+    float2 rows;
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        Partial partial;
-        issue(partial, half);
-        __syncwarp();  // or ptxas would wait for these loads between two wgmmas
-        if (half == 0) rows = {ptx::ld_shared_f32(row_scales), ptx::ld_shared_f32(row_scales + 4 * 8)};
-        const uint32_t columns =
-            ptx::shared_address(scales.b) + 4 * half * (kColumnScales ? kHalfColumns : 2);
-        const float first = ptx::ld_shared_f32(columns);
-        const float second = kColumnScales ? first : ptx::ld_shared_f32(columns + 4);
-        const bool differ = kColumnScales && differ_from(first, columns);
-        const float2 boxes[2] = {{rows.x * first, rows.y * first}, {rows.x * second, rows.y * second}};
-        cute::warpgroup_wait<0>();
-        ptx::pin(partial.values);
-        float* total = accumulators.values + half * kHalfColumns / 2;
-        if (differ) add(total, partial, rows, columns);
-        if (half == kHalves - 1) release_stage();
-        if (!differ) add(total, partial, boxes);
-      }
+    for (int half = 0; half < kColumns / kHalfColumns; ++half) {
+      if (half == 1 && !wide) break;
+      Partial partial;
+      issue(partial, half);
+      __syncwarp();  // or ptxas would wait for these loads between two wgmmas
+      if (half == 0) rows = {ptx::ld_shared_f32(row_scales), ptx::ld_shared_f32(row_scales + 4 * 8)};
+      const uint32_t columns = ptx::shared_address(scales.b) + 4 * half * (kColumnScales ? kHalfColumns : 2);
+      const float first = ptx::ld_shared_f32(columns);
+      const float second = kColumnScales ? first : ptx::ld_shared_f32(columns + 4);
+      const bool differ = kColumnScales && differ_from(first, columns);
+      const float2 boxes[2] = {{rows.x * first, rows.y * first}, {rows.x * second, rows.y * second}};
+      cute::warpgroup_wait<0>();
+      ptx::pin(partial.values);
+      float* total = accumulators.values + half * kHalfColumns / 2;
+      if (differ) add(total, partial, rows, columns);
+      if (half == 1 || !wide) release_stage();
+      if (!differ) add(total, partial, boxes);
     }
+    stage_.advance();
   }
 
   // Whether any of 128 columns has another scale. If none has, adding takes half the instructions.

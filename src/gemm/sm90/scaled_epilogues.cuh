@@ -1,5 +1,8 @@
 // What becomes of a scaled product's tile once a warp has rounded its 16 rows and staged them in shared
-// memory. An epilogue is made when its tile begins, and run(halves, staging) ends it.
+// memory. It is stored at once, or worked off by an epilogue, which has
+//   prepare(strip)       when a tile begins, while the pieces of the one before are still to come;
+//   begin(strip, wide)   when that tile ends;
+//   run_piece(staging)   for as long as any of its `pieces` is left.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -17,6 +20,7 @@ __device__ __forceinline__ uint32_t staged_chunk(uint32_t staging, uint32_t row,
 template <typename T, int kColumns>
 __device__ __forceinline__ void stage_results(const Accumulators<kColumns>& accumulators, uint32_t staging) {
   const int lane = lane_index();
+  __syncwarp();
 #pragma unroll
   for (int j = 0; j < kColumns / 16; ++j) {
     const auto pair = [&](int i) {
@@ -27,71 +31,65 @@ __device__ __forceinline__ void stage_results(const Accumulators<kColumns>& accu
   }
 }
 
-template <bool kWgrad>
-struct ScaledStore {
-  static constexpr bool kStores = true;
-  static constexpr bool kTakesBias = !kWgrad;
-
-  const Params& params;
-  const Strip& strip;
-
-  __device__ __forceinline__ void run(int halves, uint32_t staging) const {
-    if (params.out.first.dtype == DType::kFloat32) return;  // those left from the accumulators
-    ptx::fence_proxy_async();
-    __syncwarp();
-    if (!ptx::elect_sync() || strip.rows <= 0) return;
+template <bool kWgrad, int kColumns>
+__device__ __forceinline__ void store_results(const Params& params, const Strip& strip, uint32_t staging) {
+  ptx::fence_proxy_async();
+  __syncwarp();
+  if (!ptx::elect_sync() || strip.rows <= 0) return;
 #pragma unroll
-    for (int box = 0; box < kWideTileN / kBoxSide; ++box) {
-      if (box == 2 * halves) break;
-      const int column = strip.column + box * kBoxSide;
-      if constexpr (kWgrad) {
-        ptx::tma_store(params.out_map, int3{column, strip.row, strip.group}, staging + box * kResultBoxBytes);
-      } else {
-        ptx::tma_store(params.out_map, ragged_box(strip.row + strip.rows, strip.row, column),
-                       staging + box * kResultBoxBytes);
-      }
+  for (int box = 0; box < kColumns / kBoxSide; ++box) {
+    const int column = strip.column + box * kBoxSide;
+    if constexpr (kWgrad) {
+      ptx::tma_store(params.out_map, int3{column, strip.row, strip.group}, staging + box * kResultBoxBytes);
+    } else {
+      ptx::tma_store(params.out_map, ragged_box(strip.row + strip.rows, strip.row, column),
+                     staging + box * kResultBoxBytes);
     }
-    ptx::bulk_commit();
   }
-};
+  ptx::bulk_commit();
+}
 
-// The warp's four teams take four rows at a time, and of those the 128 activations of a block: a *piece*.
+// The warp's four teams take four rows at a time, and of those the 128 activations of a block: a *piece*. The
+// members speak of the next one.
 class StagedPieces {
  public:
   static constexpr int kTeams = kWarpSize / quant::kRunsPerTile;
 
-  __device__ __forceinline__ StagedPieces(const Strip& strip, int first_block, int blocks, int width)
+  StagedPieces() = default;
+  __device__ __forceinline__ StagedPieces(const Strip& strip, int first_block, bool two_blocks)
       : first_row_(strip.row),
         rows_(min(strip.rows, kWarpRows)),
         first_block_(first_block),
-        shift_(blocks - 1),
-        width_(width) {}
+        shift_(two_blocks) {}
 
-  __device__ __forceinline__ bool has(int piece) const { return kTeams * (piece >> shift_) < rows_; }
-  __device__ __forceinline__ int row(int piece) const {
-    return kTeams * (piece >> shift_) + lane_index() / quant::kRunsPerTile;
+  __device__ __forceinline__ int count() const { return kWarpRows / kTeams << shift_; }
+  __device__ __forceinline__ bool any_left() const { return kTeams * (next_ >> shift_) < rows_; }
+  __device__ __forceinline__ void advance() { ++next_; }
+
+  __device__ __forceinline__ int row() const {
+    return kTeams * (next_ >> shift_) + lane_index() / quant::kRunsPerTile;
   }
   __device__ __forceinline__ static int run() { return lane_index() % quant::kRunsPerTile; }
   // Where the lane's run starts if a block is a half of the tile.
-  __device__ __forceinline__ int chunk(int piece) const { return (piece & shift_) * 16 + 2 * run(); }
+  __device__ __forceinline__ int chunk() const { return (next_ & shift_) * 16 + 2 * run(); }
 
-  __device__ __forceinline__ quant::BlockShare share(int piece) const {
-    return {first_row_ + row(piece), first_block_ + (piece & shift_), run(), row(piece) < rows_ ? width_ : 0};
+  __device__ __forceinline__ quant::BlockShare share(int width) const {
+    return {first_row_ + row(), first_block_ + (next_ & shift_), run(), row() < rows_ ? width : 0};
   }
 
-  __device__ __forceinline__ quant::Pairs read(uint32_t staging, int piece, int chunk) const {
-    const uint32_t address = staged_chunk(staging, row(piece), chunk);
+  __device__ __forceinline__ quant::Pairs read(uint32_t staging, int chunk) const {
+    const uint32_t address = staged_chunk(staging, row(), chunk);
     const uint4 a = ptx::ld_shared_v4(address);
     const uint4 b = ptx::ld_shared_v4(address ^ 16);
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
  private:
-  int first_row_;
-  int rows_;
-  int first_block_;
-  int shift_;  // a tile has one block or two
-  int width_;
+  int first_row_ = 0;
+  int rows_ = 0;
+  int first_block_ = 0;
+  int shift_ = 0;
+  int next_ = 0;
 };
 
 __device__ __forceinline__ QuantizingEpilogue finisher_of(const Params& params) {
@@ -100,79 +98,82 @@ __device__ __forceinline__ QuantizingEpilogue finisher_of(const Params& params) 
 
 // A gated activation needs wide tiles, each of which gives one block.
 struct QuantizingActivate {
-  static constexpr bool kStores = false;
   static constexpr bool kTakesBias = true;
 
   const Params& params;
-  const Strip& strip;
+  StagedPieces pieces;
 
-  __device__ __forceinline__ void run(int halves, uint32_t staging) const {
+  __device__ __forceinline__ explicit QuantizingActivate(const Params& given) : params(given) {}
+
+  __device__ __forceinline__ void prepare(const Strip& /*strip*/) const {}
+  __device__ __forceinline__ void begin(const Strip& strip, bool wide) {
     const bool gated = params.activation.gated;
-    const StagedPieces pieces(strip, strip.column / kHalfColumns >> gated, gated ? 1 : halves,
-                              static_cast<int>(params.out.first.cols));
+    pieces = {strip, strip.column / kHalfColumns >> gated, wide && !gated};
+  }
+
+  __device__ __forceinline__ void run_piece(uint32_t staging) {
+    const bool gated = params.activation.gated;
     const int run = pieces.run();
     const int gates = params.paired_gates ? run / 4 * 16 + run % 4 * 2 : 4 * run;
     const int ups = gates + (params.paired_gates ? 8 : 2);
-    __syncwarp();
-#pragma unroll 1
-    for (int piece = 0; pieces.has(piece); ++piece) {
-      finisher_of(params).activate_block(pieces.share(piece), [&](int /*index*/) {
-        return RunPair{pieces.read(staging, piece, gated ? gates : pieces.chunk(piece)),
-                       gated ? pieces.read(staging, piece, ups) : quant::Pairs{}};
-      });
-    }
+    finisher_of(params).activate_block(pieces.share(static_cast<int>(params.out.first.cols)),
+                                       [&](int /*index*/) {
+                                         return RunPair{pieces.read(staging, gated ? gates : pieces.chunk()),
+                                                        gated ? pieces.read(staging, ups) : quant::Pairs{}};
+                                       });
+    pieces.advance();
   }
 };
 
-// The tile's pre-activations come to L2 while it is multiplied, and to registers a piece ahead.
-class QuantizingActivateGrad {
- public:
-  static constexpr bool kStores = false;
+// A tile's pre-activations come to L2 when it ends, and to registers a piece ahead.
+struct QuantizingActivateGrad {
   static constexpr bool kTakesBias = false;
+  static constexpr uint32_t kNoSlot = UINT32_MAX;
 
-  __device__ __forceinline__ QuantizingActivateGrad(const Params& params, const Strip& strip)
-      : params_(params), strip_(strip) {
-    const int row = strip.row + lane_index() % kWarpRows;
-    const bool exists = lane_index() % kWarpRows < strip.rows;
-    if (exists && params.slots.weights) slot_ = params.slots.order[row];
-    const int half = lane_index() / kWarpRows;  // gates, or ups
-    const int columns =
-        exists && half <= params.activation.gated ? min(params.n - strip.column, params.tiling.tile_n) : 0;
-    const uint8_t* codes = quant::code_at(params.preactivation, row, half * params.n + strip.column);
-    const int block = half * quant::pieces(params.n, kHalfColumns) + strip.column / kHalfColumns;
-#pragma unroll
-    for (int column = 0; column < kWideTileN; column += 32) {
-      ptx::prefetch_l2_if(column < columns, codes + column);
-      if (column % kHalfColumns == 0)
-        ptx::prefetch_l2_if(column < columns,
-                            quant::scale_behind(params.preactivation, row, block + column / kHalfColumns));
-    }
+  const Params& params;
+  StagedPieces pieces;
+  KeptShare upcoming{};
+  uint32_t slot = kNoSlot;  // of row l % 16 of the tile that is being multiplied
+  float weight = 1;         // of that row of the staged one
+
+  __device__ __forceinline__ explicit QuantizingActivateGrad(const Params& given) : params(given) {}
+
+  __device__ __forceinline__ void prepare(const Strip& strip) {
+    const int row = lane_index() % kWarpRows;
+    slot = row < strip.rows && params.slots.weights ? params.slots.order[strip.row + row] : kNoSlot;
   }
 
-  __device__ __forceinline__ void run(int halves, uint32_t staging) const {
-    const QuantizingEpilogue finisher = finisher_of(params_);
-    const StagedPieces pieces(strip_, strip_.column / kHalfColumns, halves, params_.n);
-    KeptShare upcoming = finisher.load_kept(pieces.share(0));
-    const RowSlots& slots = params_.slots;
-    const uint32_t k = slots.k;
-    const float weight = slot_ != kNoSlot ? slots.weights.load_float(slot_ / k, slot_ % k) : 1.0F;
-    __syncwarp();
-#pragma unroll 1
-    for (int piece = 0; pieces.has(piece); ++piece) {
-      const KeptShare kept = upcoming;
-      upcoming = finisher.load_kept(pieces.share(piece + 1));
-      finisher.differentiate_block(
-          pieces.share(piece), kept, __shfl_sync(kAllLanes, weight, pieces.row(piece)),
-          [&](int /*index*/) { return pieces.read(staging, piece, pieces.chunk(piece)); });
-    }
+  __device__ __forceinline__ void begin(const Strip& strip, bool wide) {
+    pieces = {strip, strip.column / kHalfColumns, wide};
+    const uint32_t k = params.slots.k;
+    weight = slot != kNoSlot ? params.slots.weights.load_float(slot / k, slot % k) : 1.0F;
+    upcoming = finisher_of(params).load_kept(pieces.share(params.n));
+    if (params.second_chunk == 2) return;  // KNOB
+    prefetch(strip);
+  }
+
+  __device__ __forceinline__ void run_piece(uint32_t staging) {
+    const QuantizingEpilogue finisher = finisher_of(params);
+    finisher.differentiate_block(pieces.share(params.n), upcoming,
+                                 __shfl_sync(kAllLanes, weight, pieces.row()),
+                                 [&](int /*index*/) { return pieces.read(staging, pieces.chunk()); });
+    pieces.advance();
+    upcoming = finisher.load_kept(pieces.share(params.n));
   }
 
  private:
-  static constexpr uint32_t kNoSlot = UINT32_MAX;
-
-  const Params& params_;
-  const Strip& strip_;
-  uint32_t slot_ = kNoSlot;  // of row l % 16
+  // A lane asks for the gates or the ups of one row, a sector at a time.
+  __device__ __forceinline__ void prefetch(const Strip& strip) const {
+    const int row = lane_index() % kWarpRows;
+    const int half = lane_index() / kWarpRows;
+    const bool exists = row < strip.rows && half <= params.activation.gated;
+    const int columns = exists ? min(params.n - strip.column, params.tiling.tile_n) : 0;
+    const uint8_t* codes =
+        quant::code_at(params.preactivation, strip.row + row, half * params.n + strip.column);
+#pragma unroll
+    for (int column = 0; column < kWideTileN; column += 32)
+      ptx::prefetch_l2_if(column < columns, codes + column);
+  }
 };
 
 }  // namespace turnout::gemm::sm90
