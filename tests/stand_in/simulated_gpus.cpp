@@ -45,7 +45,7 @@ const DLTensor* moved(const DLTensor* tensor, DLTensor& copy) {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
+// NOLINTBEGIN(bugprone-reserved-identifier, clang-diagnostic-return-type-c-linkage): the linker needs both
 extern "C" {
 
 #pragma GCC visibility push(default)
@@ -156,4 +156,4 @@ turnout::DeviceScalar __wrap__ZN7turnout4Call6scalarElPK8DLTensorPKc(turnout::Ca
 }
 
 }  // extern "C"
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier, clang-diagnostic-return-type-c-linkage)
