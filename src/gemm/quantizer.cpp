@@ -26,10 +26,12 @@ int checked_length(int64_t length) {
 }
 
 // Gives the copy `count` arrays of scales, each for `rows` rows, and room for the amax of each part.
-void take_scales(Stage& stage, QuantizedTensor& tensor, bool columnwise, int64_t count, int rows) {
+void take_scales(Stage& stage, QuantizedTensor& tensor, bool columnwise, int64_t count, int rows,
+                 int more_blocks = 0) {
   const quant::Format& format = tensor.format;
   quant::Copy& copy = columnwise ? tensor.col : tensor.row;
-  const quant::ScaleGrid grid = quant::scale_grid(format, columnwise, rows, tensor.cols);
+  quant::ScaleGrid grid = quant::scale_grid(format, columnwise, rows, tensor.cols);
+  grid.padded_inner += more_blocks;
   if (format.scales_whole_parts()) count = tensor.parts;
   copy.present = true;
   copy.scales = {{stage.take<uint8_t>(count * grid.size() * format.scale_bytes()), grid.outer, grid.inner,
@@ -61,6 +63,27 @@ MatrixStack take_weight_codes(Stage& stage, const QuantizedTensor& weights, bool
   if (columnwise && !weights.format.transposes(true))
     codes.first = {codes.first.data, in, out, round_up(out, 16), 1, DType::kUInt8};
   return codes;
+}
+
+// Whether the halves of a pair, of this length where they meet, can be quantized in turn without being
+// joined.
+bool splits_at_a_square(const quant::Format& format, int64_t length) {
+  return format.has_float_scales() && format.blocking == quant::Blocking::kSquare && length % kTileSide == 0;
+}
+
+// Where such a half goes. Codes and scales are [out, in] in either copy, and a dgrad's halves meet along
+// `in`.
+QuantizedTensor half_of(QuantizedTensor weights, bool along_in, int64_t index) {
+  int& length = along_in == weights.col.present ? weights.rows : weights.cols;
+  length /= 2;
+  weights.bands = weights.parts * quant::pieces(weights.rows, kTileSide);
+  const auto advance = [&](Matrix& matrix, int64_t steps) {
+    matrix = matrix.advanced(index * steps * (along_in ? matrix.col_stride : matrix.row_stride));
+  };
+  quant::Copy& copy = weights.col.present ? weights.col : weights.row;
+  advance(copy.codes.first, length);
+  advance(copy.scales.first, length / kTileSide);
+  return weights;
 }
 
 // Two stacks side by side or one above the other, in the stride order of the first.
@@ -177,14 +200,23 @@ Quantizer& Quantizer::weights() {
   } else {
     (columnwise ? stored.col : stored.row).codes = take_weight_codes(stage_, stored, columnwise);
   }
-  take_scales(stage_, stored, columnwise, w.count, stored.rows);
+  // The quantizer pads each row of a half's scales, by fewer than four.
+  const bool in_turn = up && splits_at_a_square(format, is_dgrad ? w.first.rows : w.first.cols);
+  take_scales(stage_, stored, columnwise, w.count, stored.rows, in_turn ? 4 : 0);
 
-  Stage briefly = stage_;
-  const MatrixStack values = up ? join(briefly, w, up, is_dgrad) : w;
-  briefly.launch(quant::QuantizeJob{.x = columnwise ? values : values.transposed(),
-                                    .out = stored,
-                                    .rounding = rounding_of(rules_, format, w.first.dtype),
-                                    .rounded = rounded});
+  const auto quantize = [&](const MatrixStack& values, const QuantizedTensor& to) {
+    stage_.launch(quant::QuantizeJob{.x = columnwise ? values : values.transposed(),
+                                     .out = to,
+                                     .rounding = rounding_of(rules_, format, w.first.dtype),
+                                     .rounded = rounded});
+  };
+  if (in_turn) {
+    quantize(w, half_of(stored, is_dgrad, 0));
+    quantize(up, half_of(stored, is_dgrad, 1));
+  } else {
+    Stage briefly = stage_;
+    quantize(up ? join(briefly, w, up, is_dgrad) : w, stored);
+  }
   product_.b = {.data = {{.rows = in, .cols = out, .dtype = w.first.dtype}, w.count}, .transposed = true};
   if (rounded) product_.b.data = columnwise ? rounded : rounded.transposed();
   if (columnwise) {

@@ -124,7 +124,7 @@ def test_experts_with_frozen_weights(device, pair):
     assert_close(layer(w_up, frozen(W_DOWN)), layer(*decoded), roundings=4)
 
 
-@pytest.mark.parametrize("recipe", [None, "nvfp4"])
+@pytest.mark.parametrize("recipe", [None, "nvfp4", "fp8_block"])
 def test_scan_remat_and_vmap_over_stacked_layers(cpu, recipe):
     x, *stacks = IN_BFLOAT16((X, np.stack([W, -W / 2]), np.stack([W_DOWN, W_DOWN[::-1]])))
     stacks = [w.mT if recipe else jax.vmap(frozen)(w) for w in stacks]
@@ -140,8 +140,15 @@ def test_scan_remat_and_vmap_over_stacked_layers(cpu, recipe):
     assert gaps(mapped, each) == [0, 0]
 
 
+def test_the_fused_fp8_layer_keeps_bytes(cpu):
+    arrays = IN_BFLOAT16((X, W.mT, W_DOWN.mT))
+    _, pull_back = jax.vjp(lambda x, *w: tj.experts(x, IDS, WEIGHTS, *w, recipe="fp8_block"), *arrays)
+    kept = [leaf.size for leaf in jax.tree.leaves(pull_back) if leaf.dtype == jnp.uint8]
+    assert kept == [IDS.size * (96 + 96 // 32 + 8)]
+
+
 @pytest.mark.parametrize("mode", ["ring", "all_to_all"])
-@pytest.mark.parametrize("recipe", [None, "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", [None, "mxfp8", "nvfp4", "fp8_block"])
 def test_expert_parallel_shards_the_experts(cpu, mode, recipe):
     x, *weights = IN_BFLOAT16((X, W, W_DOWN))
     weights = [w.mT if recipe else frozen(w) for w in weights]

@@ -172,6 +172,25 @@ def test_a_captured_call_follows_its_weights(gpu):
         assert torch.equal(y, layer(x))
 
 
+def test_it_serves_a_transformers_model(made):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("turnout.hf")
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe", vocab_size=16, num_hidden_layers=1, head_dim=8, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=BF16, experts_implementation="turnout_fp8_block"
+    )
+    tokens = torch.randint(16, (2, 8))
+    want = model(tokens).logits
+    with cached_weights():
+        for _ in range(2):
+            (logits := model(tokens).logits).sum().backward()
+            assert torch.equal(logits, want)
+    assert len(made) == 2
+
+
 def test_is_first_microbatch_is_the_same_cache(device, made):
     layer = te.GroupedLinear(3, 32, 48, params_dtype=BF16, device=device)
     x, sizes = torch.randn(20, 32, device=device, dtype=BF16), [5, 0, 15]

@@ -221,7 +221,7 @@ def test_experts_stay_near_the_unquantized_ones(device, name, dtype):
 
 
 @pytest.mark.parametrize("out_in", [True, False])
-@pytest.mark.parametrize("n", [64, 37])
+@pytest.mark.parametrize("n", [64, 37, 256])
 @pytest.mark.parametrize("name", RECIPES)
 def test_gate_and_up_are_quantized_as_one_weight(device, name, n, out_in):
     layer = random_layer(device, tokens=90, d=72, n=n, experts=3, out_in=out_in)

@@ -32,6 +32,7 @@ def test_the_table_has_every_public_function():
     untabled = functions - {operation.function_name for operation in OPERATIONS.values()}
     # dequantize is part of the entries that quantize, and expert_parallel needs ranks (test_parallel.py).
     assert {name for name in untabled if not name.startswith(("load_", "save_"))} == {
+        "cached_weights",
         "dequantize",
         "expert_parallel",
     }
