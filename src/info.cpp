@@ -15,8 +15,9 @@ const char* turnout_info() {
   const turnout_status status = guarded("turnout_info", [] {
     text = "version: " TURNOUT_VERSION "\ncompiler: " TURNOUT_COMPILER "\n";
     text += "cpu threads: " + std::to_string(num_threads()) + "\nbackends:";
-    for (const gemm::Backend& backend : gemm::backends())
-      text.append(text.ends_with(':') ? " " : ", ").append(backend.name);
+    for (const gemm::Backend& backend : gemm::backends()) {
+      if (!text.ends_with(backend.name)) text.append(text.ends_with(':') ? " " : ", ").append(backend.name);
+    }
     if constexpr (kWithCuda) {
       text += "\ngpu code: " TURNOUT_GPU_CODE "\n";
       text += cuda::describe_devices([](int capability) {

@@ -24,8 +24,8 @@ bool is_mappable(const MatrixStack& stack);
 // for the next box.
 bool has_whole_lines(const MatrixStack& stack);
 
-// Coordinates are (column, row, index in the stack).
-TensorMap map_stack(const MatrixStack& stack, int box_rows = kBoxSide);
+// Coordinates are (column, row, index in the stack). Narrower boxes lie in shared memory without a swizzle.
+TensorMap map_stack(const MatrixStack& stack, int box_rows = kBoxSide, int box_columns = kBoxSide);
 
 inline constexpr int32_t kRaggedExtent = 1 << 30;
 

@@ -5,6 +5,7 @@
 #include "experts/fp8_passes.h"
 #include "experts/layer.h"
 #include "gemm/groups.h"
+#include "gemm/select.h"
 #include "turnout/experts.h"
 
 namespace turnout::experts {
@@ -251,6 +252,20 @@ void read_adapter_gradients(Call& call, const Layer& layer, const AdapterFields&
   if (adapter.grad_b) set_hidden(adapter, layer, call.input(args.*fields.hidden.tensor, fields.hidden.name));
 }
 
+// A few tokens through FP8 weights, whose recipe has only the activations left to quantize.
+bool decodes_rounded_rows(const Call& call, const Layer& layer) {
+  const auto is_fp8 = [](const gemm::OperandArgument& weight) {
+    return weight.quantized && weight.quantized->format.has_float_scales();
+  };
+  const auto& rules = layer.recipe.rules;
+  const gemm::GroupTable groups{.count = layer.num_experts(),
+                                .rows = static_cast<int32_t>(layer.rows()),
+                                .all_groups = layer.all_experts};
+  return rules && rules->rows.has_float_blocks() && rules->pow2 && layer.x.dtype() == DType::kBFloat16 &&
+         is_fp8(layer.w_up) && is_fp8(layer.w_down) && layer.options.batch_invariant == 0 &&
+         gemm::rounds_rows_in_loader(call.queue(), groups);
+}
+
 template <bool kSorted>
 void call_forward(Call& call, const Args& args) {
   Layer layer = read_layer<kSorted>(call, args);
@@ -258,6 +273,8 @@ void call_forward(Call& call, const Args& args) {
   read_adapter_output(call, layer, kLoraDown, layer.lora_down);
   const Tensor preactivation =
       expect_preactivations(call.optional_output(args.preactivation, "preactivation"), layer);
+  layer.rounds_rows = !preactivation && decodes_rounded_rows(call, layer);
+  if (layer.rounds_rows) layer.recipe = {};
   const bool fused =
       preactivation ? is_of_fused_fp8(preactivation) : fp8::unmet_need(layer, false) == nullptr;
   (fused ? fp8::forward : forward)(

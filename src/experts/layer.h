@@ -33,6 +33,7 @@ struct Layer {
   DeviceScalar expert_offset;
   gemm::Activation activation;
   gemm::Recipe recipe;
+  bool rounds_rows = false;  // in place of a recipe, which would do no more than that
 
   bool is_sorted() const { return grouping.has_value(); }
   int64_t choices() const { return is_sorted() ? 1 : ids.size(1); }

@@ -55,7 +55,8 @@ inline gemm::Problem product_of(gemm::Kind kind, const Layer& layer, const Sorte
           .slots = sorted.row_slots(false),
           .batch_invariant = kind == gemm::Kind::kFprop && layer.options.batch_invariant != 0,
           .by_recipe = static_cast<bool>(layer.recipe),
-          .allow_tf32 = layer.options.allow_tf32 != 0};
+          .allow_tf32 = layer.options.allow_tf32 != 0,
+          .rounds_rows = layer.rounds_rows};
 }
 
 // The same with its weights: one, or a pair.

@@ -19,17 +19,18 @@ inline bool is_basic(const Problem& product) {
   return stores || product.activation_type() == product.a.dtype();
 }
 
-// What the packed kernels take, which dequantize weights in registers: an fprop of bfloat16 rows, with
-// weights in any format. They apply every float32 scale in float32, and a row's bits never depend on the
-// other rows.
-inline bool is_packed(const Problem& product) {
+// What every kernel needs that dequantizes weights in registers: weights in any format, and plain 16-bit
+// rows. These kernels apply every float32 scale in float32, and a row's bits never depend on the other rows.
+inline bool has_packed_weights(const Problem& product) {
   const Operand& a = product.a;
-  return product.kind == Kind::kFprop && product.b.quantized != nullptr && product.b.transposed &&
-         !product.b.quantized->format.is_for_weights() && !product.adapter && a.quantized == nullptr &&
-         !a.scales && a.dtype() == DType::kBFloat16 &&
-         (product.only_stores() || product.activation_type() == DType::kBFloat16) &&
-         product.groups.count > 0 && product.groups.rows > 0 && a.matrix().cols > 0 &&
-         product.output_width() > 0;
+  return product.b.quantized != nullptr && a.quantized == nullptr && !a.scales && size_of(a.dtype()) == 2 &&
+         (product.only_stores() || product.activation_type() == a.dtype()) && product.groups.count > 0 &&
+         product.groups.rows > 0 && a.matrix().cols > 0 && product.output_width() > 0;
+}
+
+// What those for few rows take.
+inline bool is_packed(const Problem& product) {
+  return product.kind == Kind::kFprop && product.b.transposed && has_packed_weights(product);
 }
 
 // What a kernel needs of a product to run its `next` in the same launch.

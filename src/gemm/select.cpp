@@ -1,44 +1,30 @@
 #include "gemm/select.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>  // KNOB
 
 #include "core/settings.h"
 #include "cuda/device.h"
+#include "cuda/runtime.h"
 #include "gemm/cpu/backend.h"
 #include "gemm/cublaslt/backend.h"
 #include "gemm/cublaslt/verdict.h"
 #include "gemm/fallback/fallback.h"
 #include "gemm/sm80/backend.h"
 #include "gemm/sm90/backend.h"
+#include "gemm/sm90/large_packed/backend.h"
 
 namespace turnout::gemm {
 namespace {
 
-// The last one for the GPU takes a product by its shapes and types alone, so that the size of the workspace
-// can be found without knowing the card, the strides or the addresses.
-constexpr std::array kBackends{
-#if TURNOUT_WITH_CUDA
-    Backend{"hopper", 90, 90, sm90::takes, sm90::run},
-    Backend{.name = "cublaslt",
-            .oldest = cublaslt::kOldestCapability,
-            .newest = cublaslt::kNewestCapability,
-            .takes = cublaslt::takes,
-            .attempt =
-                [](const Stage& stage, const Problem& product) {
-                  return cublaslt::attempt(stage, product, cuda::blas_multiply_groups);
-                }},
-    Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, sm80::run},
-#else
-    // A call on a GPU is rehearsed before it is refused.
-    Backend{"portable", cuda::kOldestCapability, INT32_MAX, sm80::takes, nullptr},
-#endif
-    Backend{"cpu", 0, 0, cpu::takes, cpu::run},
-};
+// The thresholds. Those on rows count the mean of a group. All but the last three were measured on an H100.
 
-// The thresholds. Those on rows count the mean of a group. All but the last two were measured on an H100.
-
-// Up to here, dequantizing weights in registers beats dequantizing them into scratch.
+// Up to here, Hopper multiplies packed weights faster in tiles of 16 or 32 rows than in its large ones.
+constexpr int64_t kMostLowTileRows = 20;
+// Up to here, they also beat the FP8 tensor cores under a recipe, by rounding the rows as they load them.
+constexpr int64_t kMostRoundedRows = 8;
+// Up to here, such low tiles beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
 // Up to here products only stream their weights, and two that share a launch save 4 to 10 µs. They must
@@ -55,17 +41,54 @@ constexpr int64_t kWidestGatheringCodes = 1024;
 // fewer rows, a part would spend its time on reading the weights again.
 constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;
 constexpr int64_t kLeastRowsInPart = 256;
+// For dequantized weights, where the fallback is all but certain not to run.
+constexpr int64_t kUnlikelyScratchBytes = int64_t{16} << 20;
+
+int64_t knob(const char* name, int64_t value) {
+  const char* text = getenv(name);
+  return text ? atoll(text) : value;
+}  // KNOB
 
 bool has_at_most(int64_t mean_rows, const Problem& product) {
   return product.groups.likely_rows() <= mean_rows * product.groups.count;
 }
 
-// Whether a backend that can take the product whole would beat the fallback.
-bool pays_whole(const Problem& product) {
+// How many of this machine's GPUs are Hoppers. A rehearsal knows that much, though not the card.
+enum class Hoppers : uint8_t { kNone, kPerhaps, kAll };
+
+Hoppers hoppers() {
+#if TURNOUT_WITH_CUDA
+  const auto devices = cuda::visible_devices();
+  const auto count = std::ranges::count(devices, 90, &cuda::DeviceInfo::compute_capability);
+  if (!devices.empty() && count == std::ssize(devices)) return Hoppers::kAll;
+  if (devices.empty() || count > 0) return Hoppers::kPerhaps;
+#endif
+  return Hoppers::kNone;
+}
+
+// Whether Hopper's large tiles will take packed weights, unless their addresses or a setting forbid it.
+bool expects_large_tiles([[maybe_unused]] const Problem& product) {
+#if TURNOUT_WITH_CUDA
+  return !product.by_recipe && sm90::large_packed::takes_shapes(product) && hoppers() == Hoppers::kAll;
+#else
+  return false;
+#endif
+}
+
+bool pays_whole(const Problem& product, const Card& card) {
   if (product.b.quantized == nullptr)
     return product.next == nullptr || has_at_most(kMostStreamingRows, product);
   // A recipe keeps to one order of its terms, whatever the batch.
-  return !product.by_recipe && (product.batch_invariant || has_at_most(kMostPackedRows, product));
+  if (product.by_recipe) return false;
+  if (product.next != nullptr && card.compute_capability > 0)
+    return has_at_most(knob("TN_L", kMostLowTileRows), product);
+  return product.batch_invariant || has_at_most(kMostPackedRows, product) ||
+         (product.a.gathered && !fallback::can_gather(product) && expects_large_tiles(product));
+}
+
+bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
+  return knob("TN_ON", 1) && !product.by_recipe &&
+         (product.kind == Kind::kDgrad || !has_at_most(knob("TN_L", kMostLowTileRows), product));
 }
 
 // Decoding only streams its weights, which our kernels do in fewer launches.
@@ -73,6 +96,33 @@ bool pays_in_cublaslt(const Problem& product, const Card& card) {
   return (card.paths & cublaslt::path_of(product)) != 0 && !product.batch_invariant &&
          (!has_at_most(kMostStreamingRows, product) || settings().cublaslt == CublasLtUse::kAlways);
 }
+
+// The last one for the GPU takes a product by its shapes and types alone, so that the size of the workspace
+// can be found without knowing the card, the strides or the addresses.
+constexpr std::array kBackends{
+#if TURNOUT_WITH_CUDA
+    Backend{"hopper", 90, 90, pays_in_large_tiles, sm90::large_packed::takes, sm90::large_packed::run,
+            [](const Problem& product) {
+              const bool might = pays_in_large_tiles(product, {}) && hoppers() != Hoppers::kNone;
+              return might ? sm90::large_packed::workspace(product) : 0;
+            }},
+    Backend{"hopper", 90, 90, pays_whole, sm90::takes, sm90::run},
+    Backend{.name = "cublaslt",
+            .oldest = cublaslt::kOldestCapability,
+            .newest = cublaslt::kNewestCapability,
+            .pays = pays_in_cublaslt,
+            .takes = cublaslt::takes,
+            .attempt =
+                [](const Stage& stage, const Problem& product) {
+                  return cublaslt::attempt(stage, product, cuda::blas_multiply_groups);
+                }},
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_whole, sm80::takes, sm80::run},
+#else
+    // A call on a GPU is rehearsed before it is refused.
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_whole, sm80::takes, nullptr},
+#endif
+    Backend{"cpu", 0, 0, pays_whole, cpu::takes, cpu::run},
+};
 
 Card least_card(const Queue& queue) { return {queue.on_gpu ? cuda::kOldestCapability : 0}; }
 
@@ -119,9 +169,7 @@ Card card_of(int device, int compute_capability) {
 
 const Backend* select(const Problem& product, const Card& card) {
   for (const Backend& backend : kBackends) {
-    if (!backend.runs_on(card)) continue;
-    const bool pays = backend.attempt != nullptr ? pays_in_cublaslt(product, card) : pays_whole(product);
-    if (pays && backend.takes(product)) return &backend;
+    if (backend.runs_on(card) && backend.pays(product, card) && backend.takes(product)) return &backend;
   }
   return nullptr;
 }
@@ -144,6 +192,10 @@ void run(Stage stage, const Problem& product) {
 
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (product.by_recipe) return true;  // its quantizer does
+  // Large tiles reorder an fprop's rows first, and the tokens are fewer than their sorted copies. In a dgrad,
+  // gathering would hold up the loads of the scales.
+  if (queue.on_gpu && expects_large_tiles(product))
+    return product.kind == Kind::kFprop && knob("TN_G", 1) != 0;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
   if (std::getenv("SM80_GATHER") != nullptr) return true;  // KNOB
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
@@ -160,6 +212,17 @@ bool gathers_codes(const Stage& stage, const Problem& product) {
   return stage.runs() &&
          (product.product_width() <= kWidestGatheringCodes || has_at_most(kMostStreamingRows, product)) &&
          select(product, current_card(stage.queue())) != nullptr;
+}
+
+bool rounds_rows_in_loader(const Queue& queue, const GroupTable& groups) {
+  return queue.on_gpu && groups.likely_rows() <= knob("TN_R", kMostRoundedRows) * groups.count &&
+         hoppers() == Hoppers::kAll;
+}
+
+int64_t dequantized_bytes(const Queue& queue, const Problem& product) {
+  return queue.on_gpu && expects_large_tiles(product)
+             ? min_of(settings().dequantized_bytes, kUnlikelyScratchBytes)
+             : settings().dequantized_bytes;
 }
 
 int64_t parts_of_batch(const GroupTable& groups, int64_t row_bytes) {

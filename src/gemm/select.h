@@ -19,6 +19,8 @@ struct Backend {
   const char* name;
   int oldest;  // the compute capabilities that it runs on
   int newest;
+  // Whether it would beat the rows below it and the fallback. It is asked before `takes`.
+  bool (*pays)(const Problem& product, const Card& card);
   bool (*takes)(const Problem& product);
   void (*run)(void* stream, const Problem& product, void* workspace);
   // In bytes, if it needs any. That follows from shapes, types and options, and is asked of every product.
@@ -46,6 +48,12 @@ bool gathers_in_loader(const Queue& queue, const Problem& product);
 
 // The same for gathered FP8 codes, which only some cards take. Give either answer the same scratch.
 bool gathers_codes(const Stage& stage, const Problem& product);
+
+// Whether "fp8_block" is to leave FP8 weights packed, and set Problem::rounds_rows.
+bool rounds_rows_in_loader(const Queue& queue, const GroupTable& groups);
+
+// The most scratch for the fallback to dequantize weights into, unless one group's need more.
+int64_t dequantized_bytes(const Queue& queue, const Problem& product);
 
 // A shard needs scratch for all the slots that might be its own, though few are. This is the number of equal
 // parts in which it takes the tokens, with `row_bytes` of scratch for each slot.

@@ -96,8 +96,10 @@ TEST_P(SelectOnGpu, HopperTakesAlignedHalves) {
 
 TEST_P(SelectOnGpu, WeightsStayPackedForFewRows) {
   EXPECT_EQ(choice(packed(256), card), best);
-  EXPECT_EQ(choice(packed(257), card), "fallback");
+  EXPECT_EQ(choice(packed(257), card), is_hopper ? "hopper" : "fallback");
   Problem product = packed(257);
+  product.out.data.first.dtype = DType::kFloat32;  // which Hopper's large tiles do not store
+  EXPECT_EQ(choice(product, card), "fallback");
   product.groups.all_groups = int64_t{2} * kExperts;
   EXPECT_EQ(choice(product, card), best);
   product.groups.all_groups = 0;
@@ -105,6 +107,19 @@ TEST_P(SelectOnGpu, WeightsStayPackedForFewRows) {
   EXPECT_EQ(choice(product, card), best);
   product.by_recipe = true;
   EXPECT_EQ(choice(product, card), "fallback");
+}
+
+TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
+  const auto takes_large_tiles = [&](const Problem& product) {
+    const Backend* backend = select(product, card);
+    return backend != nullptr && backend->workspace != nullptr;
+  };
+  EXPECT_FALSE(takes_large_tiles(packed(20)));
+  EXPECT_EQ(takes_large_tiles(packed(21)), is_hopper);
+  Problem dgrad = packed(1);
+  dgrad.kind = Kind::kDgrad;
+  dgrad.b.transposed = false;
+  EXPECT_EQ(takes_large_tiles(dgrad), is_hopper);
 }
 
 TEST_P(SelectOnGpu, OnlyHopperOverlapsTwoProductsOfFewRows) {

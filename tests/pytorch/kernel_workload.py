@@ -26,7 +26,7 @@ from tests.pytorch.quantized_reference import (
     relative_error,
 )
 from turnout import _C
-from turnout.torch import experts, quantize, ragged_gather, sorted_experts, split_quantize
+from turnout.torch import experts, grouped_gemm, quantize, ragged_gather, sorted_experts, split_quantize
 from turnout.torch._operands import quantized_fields
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -181,7 +181,7 @@ def accumulated_gradients(device):
 
 
 def quantized_operands(device):
-    """Few rows leave the weights packed, and more than 256 for each expert dequantize them first."""
+    """Few rows take low tiles. More take Hopper's large ones, or elsewhere have the weights dequantized first."""
     for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (600, 256)]):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
@@ -201,6 +201,13 @@ def quantized_operands(device):
             outsiders=False,
             options={"format": format},
         )
+    for options, dtype, rows in itertools.product(WEIGHT_FORMATS.values(), HALVES, [5, 90]):
+        w = quantize_weight(torch.randn(2, 256, 136, device=device).to(dtype), **options)
+        x, sizes = torch.randn(2 * rows, 256, device=device).to(dtype).requires_grad_(), [rows, rows]
+        out = grouped_gemm(x, w, torch.tensor(sizes, device=device))
+        assert_close(out, grouped_product(x.double(), exact(w), sizes), roundings=2)
+        grad_x = torch.autograd.grad(out, x, out)[0]
+        assert_close(grad_x, grouped_product(out.double(), exact(w).mT, sizes), roundings=2)
     for format, dtype in zip(FORMATS, itertools.cycle(FLOAT_TYPES)):
         check("grouped_gemm-splits", device, width=136, options={"format": format})
         check("grouped_gemm-splits", device, width=43, dtype=dtype, options={"format": format})

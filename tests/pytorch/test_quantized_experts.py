@@ -92,7 +92,9 @@ def test_options(device, format, options):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("format", ["nvfp4", "fp8 128x128"])
-def test_other_types_take_weights_dequantized_to_them(device, dtype, format):
+def test_other_types_take_weights_dequantized_to_them(device, dtype, format, request):
+    if dtype == torch.float16 and request.node.callspec.params["device"] == "hopper":
+        pytest.skip("there the weights enter exactly, as test_large_packed.py checks")
     layer, _, quantized = frozen_layer(device, in_format(format), dtype)
     got = differentiate(experts, layer, layer["x"], **quantized)
     want = differentiate(experts, layer, layer["x"], **each_weight(lambda w: w.dequantize(dtype), quantized))

@@ -46,11 +46,11 @@ def operands(shape, device, dtype=BF16):
     )
 
 
-def check_both_passes(x, w, sizes, device_sizes):
+def check_both_passes(x, w, sizes, device_sizes, is_exact=False):
     x = x.requires_grad_()
     bias = torch.randn(len(sizes), w.shape[2], device=x.device, requires_grad=True)
     out = grouped_gemm(x, w, device_sizes, bias=bias, out_dtype=FP32)
-    values = exact(w) if x.dtype == BF16 else w.dequantize(x.dtype).double()
+    values = exact(w) if is_exact or x.dtype == BF16 else w.dequantize(x.dtype).double()
     ones = x.new_ones((len(x), 1), dtype=torch.float64)
     assert_close(
         out, grouped_product(x.double(), values, sizes) + grouped_product(ones, bias.double()[:, None], sizes)
@@ -80,9 +80,10 @@ def test_checkpoint_scales(device, shape, kind, runs):
 
 @pytest.mark.parametrize("dtype", [torch.float16, FP32])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8 128x128"])
-def test_other_types_take_weights_dequantized_to_them(device, dtype, format):
+def test_other_types_take_weights_dequantized_to_them(device, dtype, format, request):
     x, w, sizes, device_sizes = operands("few rows", device, dtype)
-    check_both_passes(x, quantize_weight(w, **FORMATS[format]), sizes, device_sizes)
+    is_exact = dtype == torch.float16 and request.node.callspec.params["device"] == "hopper"
+    check_both_passes(x, quantize_weight(w, **FORMATS[format]), sizes, device_sizes, is_exact)
 
 
 @pytest.mark.parametrize("shape", ["few rows, odd", "many rows"])
@@ -249,6 +250,7 @@ def test_widened_weights_stay_within_their_bound():
         """Of a query for the GPU, on 32 MiB weights."""
         codes, scale = (_C.TensorSpec([groups, 4096, width], 1, 8, True) for width in (2048, 128))
         rows = _C.TensorSpec([2**16, 4096], 4, 16, True)
+        floats = _C.TensorSpec([2**16, 4096], 2, 32, True)  # which Hopper's large tiles do not store
         layout = {
             "format": "mxfp4",
             "arrangement": "batches",
@@ -261,7 +263,7 @@ def test_widened_weights_stay_within_their_bound():
         }
         fields = {f"quantized_w_{name}": value for name, value in layout.items()}
         return _C.grouped_gemm.workspace_bytes(
-            x=rows, out=rows, group_sizes=_C.TensorSpec([groups], 0, 32, True), **fields
+            x=rows, out=floats, group_sizes=_C.TensorSpec([groups], 0, 32, True), **fields
         )
 
     bound = max(int(os.environ.get("TURNOUT_WIDENED_BYTES", 2**29)), 2**25)

@@ -21,4 +21,25 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
   return bits;
 }
 
+// Within one unit in the last place, for a normal number whose reciprocal is normal.
+__device__ __forceinline__ float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// The two low bytes, as a pair. Before sm_89 it takes several instructions.
+__device__ __forceinline__ uint32_t float16_of_e4m3(uint32_t codes) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+#else
+  const uint32_t on_top = __byte_perm(codes, 0, 0x1404);
+  const uint32_t magnitudes = on_top >> 1 & 0x3F803F80U;
+  // Only NaN, which is all ones, carries into bit 14.
+  const uint32_t small = (on_top & 0x80008000U) | magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U);
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(0x5C005C00U));  // 256
+#endif
+  return pair;
+}
+
 }  // namespace turnout::ptx

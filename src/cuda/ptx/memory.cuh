@@ -14,6 +14,12 @@ __device__ __forceinline__ uint4 ld_shared_v4(uint32_t address) {
   return value;
 }
 
+__device__ __forceinline__ uint2 ld_shared_v2(uint32_t address) {
+  uint2 value;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address) : "memory");
+  return value;
+}
+
 // An unsigned value of up to 32 bits.
 template <typename T>
 __device__ __forceinline__ uint32_t ld_shared(uint32_t address) {
@@ -75,6 +81,29 @@ __device__ __forceinline__ void st_streaming_if(bool condition, void* address, u
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(value.x),
       "r"(value.y), "r"(value.z), "r"(value.w), "l"(address), "r"(uint32_t{condition}));
+}
+
+// An unsigned value of up to 32 bits, or else `otherwise`. L2 fetches its whole line.
+template <typename T>
+__device__ __forceinline__ uint32_t ld_constant_if(bool condition, const void* address,
+                                                   uint32_t otherwise = 0) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.L2::128B.u%3 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(address), "r"(uint32_t{condition}), "n"(8 * sizeof(T)));
+  return otherwise;
+}
+
+__device__ __forceinline__ uint2 ld_constant_v2_if(bool condition, const void* address) {
+  uint2 value{};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(value.x), "+r"(value.y)
+               : "l"(address), "r"(uint32_t{condition}));
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ void st_shared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.u%2 [%0], %1;" ::"r"(address), "r"(value), "n"(8 * sizeof(T)) : "memory");
 }
 
 __device__ __forceinline__ void st_shared_f32(uint32_t address, float value) {

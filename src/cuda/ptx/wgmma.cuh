@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -61,20 +62,23 @@ __device__ __forceinline__ void wgmma(float (&accumulators)[kCount], uint64_t a,
                                                                                       accumulate);
 }
 
-// The same for bfloat16 with A in registers, as mma_m16n8k16 has it, and B contiguous along K. The registers
-// are read until the product has been waited for.
-template <int kCount>
+// The same with A in registers, as mma_m16n8k16 has it, and B contiguous along K. The registers are read
+// until the product has been waited for.
+template <typename T, int kCount>
 __device__ __forceinline__ void wgmma_from_registers(float (&accumulators)[kCount], const uint32_t (&a)[4],
-                                                     uint64_t b, bool accumulate) {
-  constexpr int kColumns = 2 * kCount;
-  static_assert(kColumns == 16 || kColumns == 32 || kColumns == 64);
+                                                     uint64_t b) {
   constexpr gmma::Major kK = gmma::Major::K;
-  using Op = std::conditional_t<kColumns == 16, gmma::MMA_64x16x16_F32BF16BF16_RS<kK, kK>,
-                                std::conditional_t<kColumns == 32, gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>,
-                                                   gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>>>;
+  using BFloat16Ops =
+      std::tuple<gmma::MMA_64x16x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>,
+                 gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kK>>;
+  using Float16Ops =
+      std::tuple<gmma::MMA_64x16x16_F32F16F16_RS<kK, kK>, gmma::MMA_64x32x16_F32F16F16_RS<kK, kK>,
+                 gmma::MMA_64x64x16_F32F16F16_RS<kK, kK>, gmma::MMA_64x128x16_F32F16F16_RS<kK, kK>>;
+  constexpr size_t kWhich = kCount / 16 - kCount / 64;  // of 8, 16, 32 or 64 accumulators
+  using Op =
+      std::tuple_element_t<kWhich, std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16Ops, Float16Ops>>;
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Op::fma(a[0], a[1], a[2], a[3], b, accumulators[kIndex]...,
-            accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+    Op::fma(a[0], a[1], a[2], a[3], b, accumulators[kIndex]..., gmma::ScaleOut::One);
   }(std::make_integer_sequence<int, kCount>());
 }
 

@@ -1,6 +1,7 @@
 // An fprop or a dgrad is rewritten by the first of these that applies:
 //
 //   in turn       a product and its `next` run one after the other.
+//   rounded       rows that are to be rounded go to scratch.
 //   FP8           both operands are FP8 in blocks along the sum: their codes go on, with tables of scales.
 //   dequantized   codes times 8-bit scales, which bfloat16 holds exactly, go to scratch, the weights a batch
 //                 of groups at a time. Float32 scales go on beside them. Beside float16 or float32, and in
@@ -8,7 +9,6 @@
 //   two passes    the product only stores, and its epilogue follows.
 #include <numeric>
 
-#include "core/settings.h"
 #include "gemm/fallback/fallback.h"
 #include "gemm/fallback/steps.h"
 #include "gemm/quantizer.h"
@@ -156,8 +156,8 @@ void multiply_in_batches(Stage stage, const Problem& product) {
   const int32_t groups = product.groups.count;
   // MXFP8's column-wise copy lies as its transpose would, and the scratch must not depend on that.
   const int64_t size = round_up<int64_t>(rows, 8) * round_up(w.cols, 8);
-  const auto most =
-      static_cast<int32_t>(clamp<int64_t>(settings().dequantized_bytes / (size * size_of(dtype)), 1, groups));
+  const auto most = static_cast<int32_t>(
+      clamp<int64_t>(dequantized_bytes(stage.queue(), product) / (size * size_of(dtype)), 1, groups));
   const int32_t batches = ceil_div(groups, most);
   const BatchesOfGroups tables{product.groups, ceil_div(groups, batches), stage.take<GroupSummary>(batches),
                                stage.take<GroupSpan>(groups), stage.take<int32_t>(groups)};
@@ -204,6 +204,15 @@ void multiply_dequantized(Stage stage, Problem product) {
   if (product.b.quantized == nullptr) return gemm::run(stage, product);
   if (!scaled && product.a.dtype() == product.activation_type()) return multiply_in_batches(stage, product);
   store_then_finish(stage, product, multiply_in_batches);
+}
+
+void multiply_rounded(Stage stage, Problem product) {
+  const Matrix& rows = product.a.matrix();
+  const RoundRows work{rows, stage.take_matrix(rows.dtype, rows.rows, rows.cols)};
+  stage.for_each(work.items(), work);
+  product.a.data.first = work.out;
+  product.rounds_rows = false;
+  gemm::run(stage, product);
 }
 
 // Quantized operands are not needed for sums of no terms.
@@ -256,6 +265,7 @@ void run_fprop_or_dgrad(Stage stage, const Problem& product) {
     return store_then_finish(stage, product, gemm::run);
   }
   if (product.groups.count == 0 || product.a.matrix().cols == 0) return multiply_nothing(stage, product);
+  if (product.rounds_rows) return multiply_rounded(stage, product);
   const auto is_fp8 = [](const Operand& operand) {
     return operand.quantized != nullptr && operand.quantized->format.has_float_scales();
   };

@@ -7,7 +7,8 @@
 namespace turnout::gemm::sm80 {
 
 inline bool takes(const Problem& product) {
-  return is_basic(product) || (is_packed(product) && product.next == nullptr);
+  return is_basic(product) || (is_packed(product) && product.a.dtype() == DType::kBFloat16 &&
+                               product.next == nullptr && !product.rounds_rows);
 }
 
 void run_fprop_or_dgrad(void* stream, const Problem& product);

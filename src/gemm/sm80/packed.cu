@@ -38,91 +38,62 @@ struct Block {
   };
 };
 
-// [fragment of lines][eight rows][as mma_m16n8k16 has them]
-template <int kRows>
-struct Accumulators {
-  static constexpr int kCount = kRows;
-
-  float values[2][kRows / 8][4] = {};
-
-  __device__ __forceinline__ float& operator[](int i) { return values[i / 4 % 2][i / 8][i % 4]; }
-  __device__ __forceinline__ static int line_of(int i) { return i / 2 % kLinesPerLane; }
-  __device__ __forceinline__ static int row_of(int i) { return i / 8 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-};
-
 // The channel of a lane's line i.
 __device__ __forceinline__ int channel_of(int i) {
   return threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4 + 8 * i;
 }
 
+// The accumulators of two fragments of lines, each laid out as columns.cuh says.
 template <typename Format, int kRows>
-__device__ __forceinline__ void multiply_piece(const StepMemory<Format, kRows>& step, int piece,
-                                               const int (&skews)[kLinesPerLane],
-                                               Accumulators<kRows>& accumulators) {
+__device__ __forceinline__ void multiply_quad(const StepMemory<Format::kBits, kRows>& step, int quad,
+                                              const StoredScales (&scales)[kLinesPerLane],
+                                              const quant::Format& format,
+                                              float (&accumulators)[2][kRows / 2]) {
   const int g = threadIdx.x % 32 / 4;
+  const int piece = 4 * quad + threadIdx.x % 4;
   uint4 codes[kLinesPerLane];
-  typename Format::PieceScales piece_scales[kLinesPerLane];
 #pragma unroll
-  for (int i = 0; i < kLinesPerLane; ++i) {
-    codes[i] = step.codes[channel_of(i)][step.place_of_piece(g, piece)];
-    const uint8_t* scales = reinterpret_cast<const uint8_t*>(step.scales[channel_of(i)]) + skews[i];
-    piece_scales[i] = Format::decode_scales(
-        *reinterpret_cast<const Format::StoredScales*>(scales + Format::scales_offset(piece)));
-  }
+  for (int i = 0; i < kLinesPerLane; ++i) codes[i] = step.codes[channel_of(i)][step.place_of_piece(g, piece)];
 #pragma unroll
   for (int octet = 0; octet < Format::kOctets; ++octet) {
     uint32_t pairs[kLinesPerLane][4];
 #pragma unroll
     for (int i = 0; i < kLinesPerLane; ++i) {
-      Format::dequantize(codes[i], octet, piece_scales[i], pairs[i]);
-      Format::finish_large(piece_scales[i], pairs[i]);
+      Format::dequantize(codes[i], octet, scales[i], format, pairs[i]);
+      Format::mend(codes[i], octet, scales[i], format, pairs[i]);
     }
 #pragma unroll
     for (int eight = 0; eight < kRows / 8; ++eight) {
-      const uint4 x =
-          Format::pair_up(step.x[8 * eight + g][step.place_of_chunk(g, piece * Format::kOctets + octet)]);
+      const uint4 x = pair_up<Format::kBits>(
+          step.x[8 * eight + g][step.place_of_chunk(g, piece * Format::kOctets + octet)]);
 #pragma unroll
       for (int fragment = 0; fragment < 2; ++fragment) {
+        using T = Format::Value;
         const auto& low = pairs[2 * fragment];
         const auto& high = pairs[2 * fragment + 1];
-        ptx::mma_m16n8k16<BFloat16>(accumulators.values[fragment][eight], {low[0], high[0], low[1], high[1]},
-                                    x.x, x.y);
-        ptx::mma_m16n8k16<BFloat16>(accumulators.values[fragment][eight], {low[2], high[2], low[3], high[3]},
-                                    x.z, x.w);
+        multiply_eight<T>(accumulators[fragment], eight, {low[0], high[0], low[1], high[1]}, {x.x, x.y});
+        multiply_eight<T>(accumulators[fragment], eight, {low[2], high[2], low[3], high[3]}, {x.z, x.w});
       }
     }
   }
 }
 
-template <typename Format, int kRows>
-__device__ __forceinline__ void multiply_step(const StepMemory<Format, kRows>& step,
-                                              const int (&skews)[kLinesPerLane],
-                                              Accumulators<kRows>& accumulators) {
-  Accumulators<kRows> partial;
-#pragma unroll
-  for (int first = 0; first < kPiecesPerStep; first += 4)
-    multiply_piece(step, first + threadIdx.x % 4, skews, Format::kScalesSteps ? partial : accumulators);
-#pragma unroll
-  for (int i = 0; i < accumulators.kCount && Format::kScalesSteps; ++i)
-    accumulators[i] = fmaf(partial[i], __uint_as_float(step.scales[channel_of(accumulators.line_of(i))][0]),
-                           accumulators[i]);
-}
-
-// Leaves the tile's accumulators in shared memory. Fewer rows leave room for more steps.
+// Leaves the tile of p in shared memory. Fewer rows leave room for more steps.
 template <typename Format, int kRows, typename Shape>
 __device__ __forceinline__ void multiply(const Params& params, const Tile& tile, Shape& shared) {
-  using Step = StepMemory<Format, kRows>;
+  using Step = StepMemory<Format::kBits, kRows>;
   constexpr int kStages = Shape::kPipelineBytes / sizeof(Step);
   static_assert(kStages >= 2);
   Step* const stages = reinterpret_cast<Step*>(shared.stages);
-  Loader<Format, kRows> loader(params, tile, shared.sources);
-  int skews[kLinesPerLane];
+  Loader<Format::kBits, kRows> loader(params, tile, shared.sources);
+  const int half = uniform(threadIdx.x / kHalfChannels);
+  Channel<Format> channels[kLinesPerLane];
 #pragma unroll
   for (int i = 0; i < kLinesPerLane; ++i)
-    skews[i] = params.aligned ? scale_skew<Format>(shared.sources.scales[channel_of(i)]) : 0;
+    channels[i] = {params, tile, half, channel_of(i) % kHalfChannels, params.aligned};
 
-  Accumulators<kRows> accumulators;
-  const int steps = ceil_div(static_cast<int>(params.x.matrix.cols), Format::kStepElements);
+  float accumulators[2][kRows / 2] = {};
+  const int steps = ceil_div(params.depth(), Format::kStepElements);
 #pragma unroll 1
   for (int step = 1 - kStages, free = 0; step < steps; ++step) {
     if (step >= 0) {
@@ -132,25 +103,44 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
     if (step + kStages - 1 < steps) loader.load(step + kStages - 1, stages[free]);
     ptx::cp_async_commit_group();
     free = free + 1 == kStages ? 0 : free + 1;
-    if (step >= 0) multiply_step(stages[free], skews, accumulators);
+    if (step < 0) continue;
+#pragma unroll
+    for (int quad = 0; quad < 2; ++quad) {
+      StoredScales scales[kLinesPerLane];
+#pragma unroll
+      for (int i = 0; i < kLinesPerLane; ++i)
+        scales[i] = channels[i].scales.read(params.halves[0].scales, ptx::shared_address(stages[free].scales),
+                                            step, quad);
+#pragma unroll
+      for (int i = 0; i < kLinesPerLane && Format::kHasMantissas && quad == 0; i += 2)
+        scale_columns(accumulators[i / 2], channels[i].mantissa.move_to(scales[i].scale),
+                      channels[i + 1].mantissa.move_to(scales[i + 1].scale));
+      multiply_quad<Format, kRows>(stages[free], quad, scales, params.format(), accumulators);
+    }
   }
 
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < accumulators.kCount; ++i)
-    shared.accumulators[accumulators.row_of(i)][channel_of(accumulators.line_of(i))] = accumulators[i];
+  for (int line = 0; line < kLinesPerLane; line += 2) {
+    auto& p = accumulators[line / 2];
+    finish_columns<typename Format::Value>(
+        p, {channels[line].finish(params, half), channels[line + 1].finish(params, half)}, params.adapter,
+        {tile.group, tile.first_row, tile.rows});
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i)
+      shared.accumulators[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][channel_of(line + i / 2 % 2)] = p[i];
+  }
   __syncthreads();
 }
 
 // A thread takes a channel of each half, in every other row.
-template <typename Format>
-__device__ __forceinline__ void run_epilogue(const Params& params, const Tile& tile,
-                                             const RowAccumulators* accumulators) {
+template <typename T>
+__device__ __noinline__ void run_epilogue(const Params& params, const Tile tile, const RowAccumulators* p) {
   const int channel = threadIdx.x % kHalfChannels;
-  finish_channels<Format>(params, tile, channel, [&](auto&& finish_row) {
+  finish_channels<T>(params, tile, channel, [&](auto&& finish_row) {
 #pragma unroll 1
     for (int row = threadIdx.x / kHalfChannels; row < tile.rows; row += kThreads / kHalfChannels)
-      finish_row(row, {accumulators[row][channel], accumulators[row][channel + kHalfChannels]});
+      finish_row(row, {p[row][channel], p[row][channel + kHalfChannels]});
   });
 }
 
@@ -174,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kPerSm)
   } else {
     multiply<Format, Shape::kTileRows>(params, tile, shared);
   }
-  run_epilogue<Format>(params, tile, shared.accumulators);
+  run_epilogue<typename Format::Value>(params, tile, shared.accumulators);
 }
 
 template <typename Format, typename Shape>
@@ -195,7 +185,8 @@ bool takes_tall_tiles(const GroupTable& groups) {
 void turnout::gemm::sm80::run_packed(void* stream, const Problem& product) {
   using namespace packed;
   const Params params = describe(product);
-  dispatch_codec(params.weights[0].format, [&]<typename Format>() {
+  quant::dispatch_family(product.b.quantized->format.family, [&]<Family kFamily>() {
+    using Format = Codec<kFamily, BFloat16>;
     if (takes_tall_tiles(product.groups)) return launch_blocks<Format, Block<true>>(stream, params);
     launch_blocks<Format, Block<false>>(stream, params);
   });

@@ -1,7 +1,8 @@
-// Dequantizes packed weights to the A fragments of mma.m16n8k16.
+// Dequantizes packed weights to pairs of the rows' 16-bit type, for the A fragments of mma.m16n8k16.
 //
-// A *step* along the sum is 128 bytes of each line of weights, in *pieces* of 16 bytes. The order of the
-// terms of a sum is free, so a lane dequantizes whole pieces, and takes the elements of x in the same order.
+// A line of weights is cut into *pieces* of 16 bytes, and four of those are a *quad*. The order of the terms
+// of a sum is free, so in an fprop each of four lanes dequantizes a whole piece, and the elements of x are
+// taken in the same order. Every kernel keeps to that order, and so gives the same bits.
 #pragma once
 
 #include "cuda/packed.cuh"
@@ -12,123 +13,227 @@ namespace turnout::gemm::packed {
 
 using quant::Family;
 
-inline constexpr int kStepBytes = 128;
 inline constexpr int kPieceBytes = 16;
+inline constexpr int kQuadBytes = 4 * kPieceBytes;
+inline constexpr int kStepBytes = 2 * kQuadBytes;  // of each line, in the kernels for few rows
 inline constexpr int kPiecesPerStep = kStepBytes / kPieceBytes;
 
-// `Element` is the type of 8-bit codes.
-template <Family kFamilyOfCodes, typename Element = E4M3>
-struct Codec {
-  static constexpr Family kFamily = kFamilyOfCodes;
-  static constexpr int kBits = quant::element_bits(kFamily);
+template <int kWidth>
+struct Sizes {
+  static constexpr int kBits = kWidth;
   static constexpr int kPieceElements = 8 * kPieceBytes / kBits;
   static constexpr int kOctets = kPieceElements / 8;  // in a piece
-  static constexpr int kStepElements = 8 * kStepBytes / kBits;
-  static constexpr int kBlock = quant::block_length(kFamily);
-  static constexpr int kScaleBytesPerStep = kFamily == Family::kFp8 ? 4 : kStepElements / kBlock;
-  static constexpr int kScalesPerPiece = kFamily == Family::kNvFp4 ? 2 : 1;
-  // Whether a line's scales may start within a word. NVFP4's of a step leave no room for that.
-  static constexpr bool kMayBeSkewed = kFamily == Family::kMxFp4 || kFamily == Family::kMxFp8;
-  // A float32 scale is applied to the sum over a step, which is one block. The others are exact in bfloat16.
-  static constexpr bool kScalesSteps = kFamily == Family::kFp8;
-  // Dequantizing 4 bits takes one product instead of two if it may leave the values this much too small.
-  // MXFP4's smallest is then bfloat16's.
-  static constexpr float kShortfall = kFamily == Family::kNvFp4 ? 0x1p8F : (kBits == 4 ? 0x1p5F : 1.0F);
-  // The largest of MXFP4's scales for which one product is enough: 64.
-  static constexpr uint32_t kLargestSmallScale = 133;
+  static constexpr int kQuadElements = 4 * kPieceElements;
+  static constexpr int kStepElements = 2 * kQuadElements;
+};
 
-  struct PieceScales {
-    uint32_t stored;
-    uint32_t multipliers[kScalesPerPiece];  // in both halves
+// What lies in memory for 32 elements.
+struct StoredScales {
+  uint32_t scale;       // NVFP4 has two, of a byte each
+  uint32_t zero_point;  // INT4's
+};
 
-    __device__ __forceinline__ bool are_large() const {
-      return kFamily == Family::kMxFp4 && stored > kLargestSmallScale;
-    }
-  };
+// What makes a pair of codes into a pair of weights. Each half belongs to one code.
+struct Terms {
+  uint32_t multiplier;
+  uint32_t second;  // for what 16 bits cannot hold of a scale
+  uint32_t offset;  // INT4's zero point
+};
 
-  // Those of a piece, and where they lie among those of a line's step.
-  using StoredScales =
-      std::conditional_t<kScalesSteps, uint32_t, std::conditional_t<kScalesPerPiece == 2, uint16_t, uint8_t>>;
-  __device__ __forceinline__ static int scales_offset(int piece) { return piece * kPieceElements / kBlock; }
-
-  __device__ __forceinline__ static PieceScales decode_scales(uint32_t stored) {
-    if constexpr (kScalesSteps) {
-      return {};
-    } else if constexpr (kFamily == Family::kNvFp4) {
-      float low, high;
-      decode_fp8_pair<E4M3>(stored, low, high);
-      return {stored, {twice(low * (0x1p126F / kShortfall)), twice(high * (0x1p126F / kShortfall))}};
-    } else if constexpr (kFamily == Family::kMxFp4) {
-      constexpr uint32_t kLowestExponentBits = 0x00800080;
-      return {stored, {(min(stored, kLargestSmallScale) + 254 - kLargestSmallScale) * kLowestExponentBits}};
-    } else {
-      return {stored, {twice(decode_e8m0(stored))}};
-    }
+// A float32 scale is a power of two, which a weight takes exactly, times a mantissa, which it cannot take. So
+// an accumulator holds its sum divided by the latest mantissa.
+class Mantissa {
+ public:
+  // A scale below the normal range is its own power, and one that is not finite gives NaN.
+  __device__ __forceinline__ static float power_of(uint32_t scale) {
+    const uint32_t power = scale & quant::kExponentBits;
+    return fmaf(__uint_as_float(scale), 0.0F, __uint_as_float(power == 0 ? scale : power));
   }
 
-  // The 8 elements of an octet as pairs: (0, 1), (2, 3)... of 8-bit codes, and (0, 4), (1, 5)... of 4-bit
-  // ones. finish_large() follows, and may be left out unless the scales are large.
-  __device__ __forceinline__ static void dequantize(const uint4& piece, int octet, const PieceScales& scales,
-                                                    uint32_t (&pairs)[4]) {
-    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kBits == 4) {
-        // A code's three magnitude bits at 8 to 6 and its sign at 15 are its value times 2^-126. `two` has
-        // one code there, and the one before it 4 bits lower.
-        const uint32_t word = words[octet];
-        const uint32_t two = i < 2 ? ptx::select_bits(0x01DC01DC, word << 2, word << 8)
-                                   : ptx::select_bits(0x01DC01DC, word >> 6, word);
-        pairs[i] = (i % 2 == 0 ? two << 4 : two) & 0x81C081C0;
-      } else {
-        float low, high;
-        decode_fp8_pair<Element>(words[2 * octet + i / 2] >> (i % 2 * 16), low, high);
-        pairs[i] = cuda::pack_pair<BFloat16>(low, high);
-      }
-      if constexpr (!kScalesSteps)
-        pairs[i] = multiply(pairs[i], scales.multipliers[octet * kScalesPerPiece / kOctets]);
-    }
-  }
+  __device__ __forceinline__ float value() const { return value_; }
 
-  __device__ __forceinline__ static void finish_large(const PieceScales& scales, uint32_t (&pairs)[4]) {
-    if constexpr (kFamily == Family::kMxFp4) {
-      constexpr float kDone = 1 << (kLargestSmallScale - 127);
-      const uint32_t rest = twice(decode_e8m0(max(scales.stored, kLargestSmallScale)) / kDone);
-#pragma unroll
-      for (uint32_t& pair : pairs) pair = multiply(pair, rest);
-    }
-  }
-
-  // Eight elements of a token, paired in the same way. `swapped` gives 4 bits' pairs in the order 1, 0, 3, 2.
-  __device__ __forceinline__ static uint4 pair_up(const uint4& x, bool swapped = false) {
-    if constexpr (kBits == 8) return x;
-    const uint32_t even = swapped ? 0x7632 : 0x5410;
-    const uint32_t odd = swapped ? 0x5410 : 0x7632;
-    return {__byte_perm(x.x, x.z, even), __byte_perm(x.x, x.z, odd), __byte_perm(x.y, x.w, even),
-            __byte_perm(x.y, x.w, odd)};
+  // Returns what the accumulators are to be multiplied by, before terms with this scale are added.
+  __device__ __forceinline__ float move_to(uint32_t scale) {
+    const float last = value_;
+    const bool normal = (scale & quant::kExponentBits) != 0;
+    value_ = normal ? __uint_as_float(ptx::select_bits(quant::kExponentBits, 0x3F800000U, scale)) : 1.0F;
+    return last == value_ ? 1.0F : last * ptx::reciprocal(value_);
   }
 
  private:
-  // A value that bfloat16 holds exactly, in both halves.
-  __device__ __forceinline__ static uint32_t twice(float value) {
-    return __byte_perm(__float_as_uint(value), 0, 0x3232);
+  float value_ = 1.0F;
+};
+
+// dequantize() is all that most weights need. Those that are *unusual* are mended afterwards: E5M2, and
+// scales that a T does not hold. Mending leaves the others as they are.
+template <Family kFamilyOfCodes, typename T>
+struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
+  using Value = T;
+  static constexpr Family kFamily = kFamilyOfCodes;
+  static constexpr bool kBFloat16 = std::is_same_v<T, BFloat16>;
+  using Sizes = packed::Sizes<quant::element_bits(kFamily)>;
+  using Sizes::kBits, Sizes::kOctets;
+  static constexpr int kScalesPerPiece = kFamily == Family::kNvFp4 ? 2 : 1;
+  static constexpr bool kHasMantissas = kFamily == Family::kFp8;
+  static constexpr bool kHasOffset = kFamily == Family::kInt4;
+  static constexpr bool kMayBeUnusual = kFamily != Family::kNvFp4 && kFamily != Family::kInt4;
+  static constexpr bool kHasSecond = kFamily == Family::kMxFp4 || (kBFloat16 ? kHasOffset : kBits == 8);
+  // Dequantizing E2M1 takes one product instead of two if it may leave the values this much too small.
+  // MXFP4's smallest is then bfloat16's.
+  static constexpr float kShortfall =
+      kFamily == Family::kNvFp4 ? 0x1p8F : (kFamily == Family::kMxFp4 && kBFloat16 ? 0x1p5F : 1.0F);
+
+  __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const quant::Format& format) {
+    if constexpr (!kMayBeUnusual) return false;
+    if constexpr (kFamily == Family::kMxFp4) return stored.scale > kLargestShortScale;
+    if constexpr (kBFloat16) return format.e5m2;
+    const float power = power_of(stored);
+    return format.e5m2 || (power != clamp_to_float16(power) && !(power < kNegligible));
   }
 
+  // With both halves alike. `which` is 1 for the last 16 elements of NVFP4's 32.
+  __device__ __forceinline__ static Terms terms_of(const StoredScales& stored, const quant::Format& format,
+                                                   int which) {
+    if constexpr (kFamily == Family::kNvFp4) {
+      const float2 both = cuda::unpack_pair<Float16>(ptx::float16_of_e4m3(stored.scale));
+      const float scale = which == 0 ? both.x : both.y;
+      return {twice(scale * ((kBFloat16 ? 0x1p126F : 0x1p14F) / kShortfall))};
+    } else if constexpr (kFamily == Family::kMxFp4) {
+      const uint32_t small = min(stored.scale, kLargestShortScale);
+      constexpr float kDone = 1 << (kLargestShortScale - 127);
+      // Below 2^-28, every weight rounds to a float16 zero.
+      return {
+          kBFloat16 ? (small + 254 - kLargestShortScale) * 0x00800080U : (max(small, 98U) - 98) * 0x04000400U,
+          twice(decode_e8m0(max(stored.scale, kLargestShortScale)) * (1 / kDone))};
+    } else if constexpr (kFamily == Family::kInt4) {
+      const float scale = format.float16_scales ? to_float(Float16{static_cast<uint16_t>(stored.scale)})
+                                                : __uint_as_float(stored.scale << 16);
+      const uint32_t rounded = twice(scale);
+      return {rounded, twice(scale - cuda::unpack_pair<T>(rounded).x),
+              stored.zero_point * 0x00010001U + kWholeBase};
+    } else if constexpr (kBFloat16) {
+      return {twice(power_of(stored))};
+    } else {
+      const float power = power_of(stored);
+      const float held = clamp_to_float16(power);
+      return {twice(power < kNegligible ? 0.0F : held), twice(__fdividef(power, held))};
+    }
+  }
+
+  // Pair i of a word: its elements (i, i + 4) of 4 bits, or (2i, 2i + 1) of 8.
+  __device__ __forceinline__ static uint32_t dequantize(uint32_t word, int i, const Terms& terms) {
+    if constexpr (kFamily == Family::kInt4) {
+      const uint32_t based = ptx::select_bits(0x000F000F, word >> (4 * i), kWholeBase);
+      const Pair whole = __hsub2_rn(pair_of(based), pair_of(terms.offset));
+      if constexpr (!kBFloat16) return multiply(bits_of(whole), terms.multiplier);
+      // The product with the rest of a float16 scale is exact, so there is one rounding.
+      return bits_of(__hfma2(whole, pair_of(terms.multiplier), __hmul2_rn(whole, pair_of(terms.second))));
+    } else {
+      return multiply(kBits == 4 ? e2m1_pair(word, i) : of_float16(ptx::float16_of_e4m3(word >> (16 * i))),
+                      terms.multiplier);
+    }
+  }
+
+  __device__ __forceinline__ static uint32_t mend(uint32_t pair, uint32_t word, int i, const Terms& terms,
+                                                  const quant::Format& format) {
+    if (kBits == 8 && format.e5m2)
+      pair = multiply(of_float16(__byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424)), terms.multiplier);
+    return kHasSecond && kMayBeUnusual ? multiply(pair, terms.second) : pair;
+  }
+
+  // The same two for the four pairs of an octet of a piece.
+  template <bool kMend = false>
+  __device__ __forceinline__ static void dequantize(const uint4& piece, int octet, const StoredScales& stored,
+                                                    const quant::Format& format, uint32_t (&pairs)[4]) {
+    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+    const Terms terms = terms_of(stored, format, octet * kScalesPerPiece / kOctets);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = words[kBits == 4 ? octet : 2 * octet + i / 2];
+      const int pair = kBits == 4 ? i : i % 2;
+      pairs[i] = kMend ? mend(pairs[i], word, pair, terms, format) : dequantize(word, pair, terms);
+    }
+  }
+  __device__ __forceinline__ static void mend(const uint4& piece, int octet, StoredScales stored,
+                                              const quant::Format& format, uint32_t (&pairs)[4]) {
+    asm volatile("" : "+r"(stored.scale));  // or the compiler would prepare to mend every piece
+    dequantize<true>(piece, octet, stored, format, pairs);
+  }
+
+ private:
+  using Pair = std::conditional_t<kBFloat16, __nv_bfloat162, __half2>;
+  using RawPair = std::conditional_t<kBFloat16, __nv_bfloat162_raw, __half2_raw>;
+
+  // MXFP4's, up to which one product is enough: 64 or 2.
+  static constexpr uint32_t kLargestShortScale = kBFloat16 ? 133 : 128;
+  // Below this scale, every 8-bit weight rounds to a float16 zero.
+  static constexpr float kNegligible = 0x1p-48F;
+  // The power of two whose last bit counts 1.
+  static constexpr uint32_t kWholeBase = kBFloat16 ? 0x43004300U : 0x64006400U;
+
+  __device__ __forceinline__ static Pair pair_of(uint32_t bits) { return Pair(bit_cast<RawPair>(bits)); }
+  __device__ __forceinline__ static uint32_t bits_of(Pair pair) {
+    return bit_cast<uint32_t>(static_cast<RawPair>(pair));
+  }
   __device__ __forceinline__ static uint32_t multiply(uint32_t a, uint32_t b) {
-    return bit_cast<uint32_t>(static_cast<__nv_bfloat162_raw>(__hmul2(
-        __nv_bfloat162(bit_cast<__nv_bfloat162_raw>(a)), __nv_bfloat162(bit_cast<__nv_bfloat162_raw>(b)))));
+    return bits_of(__hmul2_rn(pair_of(a), pair_of(b)));
+  }
+  __device__ __forceinline__ static uint32_t twice(float value) { return cuda::pack_pair<T>(value, value); }
+
+  __device__ __forceinline__ static float power_of(const StoredScales& stored) {
+    return kHasMantissas ? Mantissa::power_of(stored.scale) : decode_e8m0(stored.scale);
+  }
+  __device__ __forceinline__ static float clamp_to_float16(float power) {
+    return fminf(fmaxf(power, 0x1p-24F), 0x1p15F);
+  }
+
+  // A code's three magnitude bits at the foot of the exponent, and its sign at 15, are its value times 2^-126
+  // or 2^-14. `two` has one code there, and another a few bits lower.
+  __device__ __forceinline__ static uint32_t e2m1_pair(uint32_t word, int i) {
+    if constexpr (kBFloat16) {
+      const uint32_t two = i < 2 ? ptx::select_bits(0x01DC01DC, word << 2, word << 8)
+                                 : ptx::select_bits(0x01DC01DC, word >> 6, word);
+      return (i % 2 == 0 ? two << 4 : two) & 0x81C081C0;
+    } else {
+      const uint32_t two = i % 2 == 0 ? ptx::select_bits(0x0E0E0E0E, word << 1, word << 4)
+                                      : ptx::select_bits(0x0E0E0E0E, word >> 3, word);
+      return (i < 2 ? two << 8 : two) & 0x8E008E00;
+    }
+  }
+
+  // 8-bit codes come by way of float16, of which E5M2 is the upper byte.
+  __device__ __forceinline__ static uint32_t of_float16(uint32_t pair) {
+    if constexpr (!kBFloat16) return pair;
+    const float2 values = cuda::unpack_pair<Float16>(pair);
+    return cuda::pack_pair<BFloat16>(values.x, values.y);
   }
 };
 
-// Calls `body.operator()<Codec>()`.
-template <typename Body>
-void dispatch_codec(const quant::Format& format, Body&& body) {
-  quant::dispatch_family(format.family, [&]<Family kFamily>() {
-    if constexpr (quant::element_bits(kFamily) == 8) {
-      if (format.e5m2) return body.template operator()<Codec<kFamily, E5M2>>();
-    }
-    if constexpr (kFamily != Family::kInt4) body.template operator()<Codec<kFamily>>();
-  });
+// Eight elements of a token, paired as the weights are. `swapped` gives 4 bits' pairs in the order 1, 0,
+// 3, 2.
+template <int kBits>
+__device__ __forceinline__ uint4 pair_up(const uint4& x, bool swapped = false) {
+  if constexpr (kBits == 8) return x;
+  const uint32_t even = swapped ? 0x7632 : 0x5410;
+  const uint32_t odd = swapped ? 0x5410 : 0x7632;
+  return {__byte_perm(x.x, x.z, even), __byte_perm(x.x, x.z, odd), __byte_perm(x.y, x.w, even),
+          __byte_perm(x.y, x.w, odd)};
+}
+
+// Calls `body.operator()<Codec>()`, for those of kBits bits, or all.
+template <typename T, int kBits = 0, typename Body>
+__device__ __forceinline__ void dispatch_codec(Family family, Body&& body) {
+  const auto take = [&]<Family kFamily>() {
+    if constexpr (kBits == 0 || kBits == quant::element_bits(kFamily))
+      body.template operator()<Codec<kFamily, T>>();
+  };
+  switch (family) {
+    case Family::kMxFp8: return take.template operator()<Family::kMxFp8>();
+    case Family::kMxFp4: return take.template operator()<Family::kMxFp4>();
+    case Family::kNvFp4: return take.template operator()<Family::kNvFp4>();
+    case Family::kFp8: return take.template operator()<Family::kFp8>();
+    case Family::kInt4: return take.template operator()<Family::kInt4>();
+  }
 }
 
 }  // namespace turnout::gemm::packed

@@ -1,4 +1,4 @@
-// Finishes a tile of the packed kernel from its accumulators. problem.h has the formulas.
+// Finishes a tile of the packed kernel from its values of p. problem.h has the formulas.
 #pragma once
 
 #include "gemm/device/packed/codec.cuh"
@@ -7,27 +7,6 @@
 namespace turnout::gemm::packed {
 
 using RowAccumulators = float[kChannels + 4];  // padded against bank conflicts
-
-// What turns a channel's sum into its column of p.
-struct Column {
-  float factor;
-  float bias;
-
-  __device__ __forceinline__ float of(float sum) const { return fmaf(sum, factor, bias); }
-};
-
-template <typename Format>
-__device__ __forceinline__ Column column_of(const Params& params, const Tile& tile, int half, int channel) {
-  const Line line = line_of(params, tile, half, channel);
-  const Matrix& bias = params.epilogue.bias;
-  float factor = Format::kShortfall;
-  if constexpr (Format::kFamily == Family::kNvFp4) {
-    const quant::QuantizedTensor& weight = params.weight_of(half);
-    factor *=
-        quant::nvfp4_global_scale(weight, {.index = tile.group, .rows = weight.rows}, false, line.index);
-  }
-  return {factor, bias ? bias.load_float(tile.group, line.column) : 0.0F};
-}
 
 // A tile's part of a column of a matrix, if there is such a column. It ignores rows past the tile's.
 template <typename T>
@@ -49,19 +28,17 @@ class Target {
 };
 
 // For a channel of the first half and the same channel of the second. `for_each_row` calls its argument with
-// each of this thread's rows of the tile, and their two accumulators.
-template <typename Format, typename ForEachRow>
+// each of this thread's rows of the tile, and their two values of p. T is the type of the rows.
+template <typename T, typename ForEachRow>
 __device__ __forceinline__ void finish_channels(const Params& params, const Tile& tile, int channel,
                                                 ForEachRow&& for_each_row) {
-  const Column columns[2] = {column_of<Format>(params, tile, 0, channel),
-                             column_of<Format>(params, tile, 1, channel)};
   const Line lines[2] = {line_of(params, tile, 0, channel), line_of(params, tile, 1, channel)};
-  const auto store_as = [&]<typename T>() {
-    const Target<T> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
-                               {params.out, tile, lines[1].output, lines[1].exists}};
-    for_each_row([&](int row, float2 accumulators) {
-      outs[0].store(row, from_float<T>(columns[0].of(accumulators.x)));
-      outs[1].store(row, from_float<T>(columns[1].of(accumulators.y)));
+  const auto store_as = [&]<typename Out>() {
+    const Target<Out> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
+                                 {params.out, tile, lines[1].output, lines[1].exists}};
+    for_each_row([&](int row, float2 p) {
+      outs[0].store(row, from_float<Out>(p.x));
+      outs[1].store(row, from_float<Out>(p.y));
     });
   };
   if (params.epilogue.finish == Finish::kStore && !params.x.slots.weights) {
@@ -70,30 +47,28 @@ __device__ __forceinline__ void finish_channels(const Params& params, const Tile
     return store_as.template operator()<float>();
   }
 
-  const Target<BFloat16> kept[2] = {{params.epilogue.preactivation, tile, lines[0].column, lines[0].exists},
-                                    {params.epilogue.preactivation, tile, lines[1].column, lines[1].exists}};
-  const Target<BFloat16> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
-                                    {params.out, tile, lines[1].output, lines[1].exists}};
+  const Target<T> kept[2] = {{params.epilogue.preactivation, tile, lines[0].column, lines[0].exists},
+                             {params.epilogue.preactivation, tile, lines[1].column, lines[1].exists}};
+  const Target<T> outs[2] = {{params.out, tile, lines[0].output, lines[0].exists},
+                             {params.out, tile, lines[1].output, lines[1].exists}};
   if (params.epilogue.finish == Finish::kStore) {
-    return for_each_row([&](int row, float2 accumulators) {
+    return for_each_row([&](int row, float2 p) {
       const float weight = row < tile.rows ? params.x.slots.weight(tile.first_row + row) : 0.0F;
-      outs[0].store(
-          row, from_float<BFloat16>(fmaf(weight, round_to<BFloat16>(columns[0].of(accumulators.x)), 0.0F)));
-      outs[1].store(
-          row, from_float<BFloat16>(fmaf(weight, round_to<BFloat16>(columns[1].of(accumulators.y)), 0.0F)));
+      outs[0].store(row, from_float<T>(fmaf(weight, round_to<T>(p.x), 0.0F)));
+      outs[1].store(row, from_float<T>(fmaf(weight, round_to<T>(p.y), 0.0F)));
     });
   }
   const Activation activation = params.epilogue.activation;
   dispatch_curve(activation.curve, [&]<Curve kCurve>() {
-    for_each_row([&](int row, float2 accumulators) {
-      const BFloat16 first = from_float<BFloat16>(columns[0].of(accumulators.x));
-      const BFloat16 second = from_float<BFloat16>(columns[1].of(accumulators.y));
+    for_each_row([&](int row, float2 p) {
+      const T first = from_float<T>(p.x);
+      const T second = from_float<T>(p.y);
       kept[0].store(row, first);
       kept[1].store(row, second);
-      outs[0].store(
-          row, from_float<BFloat16>(activate<kCurve>(activation, to_float(first), to_float(second)).value));
+      outs[0].store(row,
+                    from_float<T>(activate<kCurve>(activation, to_float(first), to_float(second)).value));
       if (!activation.gated)
-        outs[1].store(row, from_float<BFloat16>(activate<kCurve>(activation, to_float(second), 0).value));
+        outs[1].store(row, from_float<T>(activate<kCurve>(activation, to_float(second), 0).value));
     });
   });
 }

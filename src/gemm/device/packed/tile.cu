@@ -1,51 +1,85 @@
 // Works out a product's Params on the host.
-#include "gemm/device/packed/codec.cuh"
+#include <bit>
+
 #include "gemm/device/packed/tile.cuh"
 
 namespace turnout::gemm::packed {
 namespace {
 
-// Whether codes can be copied in pieces, and scales in aligned words at 32-bit offsets from their group's.
 bool loads_in_pieces(const quant::QuantizedTensor& weight) {
   const MatrixStack& codes = weight.row.codes;
-  const MatrixStack& scales = weight.row.scales;
-  const bool whole_pieces =
-      codes.first.rows_aligned() && codes.stride % kPieceBytes == 0 &&
-      int64_t{weight.cols} * quant::element_bits(weight.format.family) % (8 * kPieceBytes) == 0;
-  const bool near = weight.swizzled ? int64_t{weight.rows} * weight.cols < INT32_MAX
-                                    : std::abs(scales.first.row_stride) * scales.first.rows < INT32_MAX / 8;
-  if (!whole_pieces || !near || !quant::is_aligned(scales.first.data, 4)) return false;
-  if (weight.format.has_float_scales() || weight.swizzled) return true;
-  // NVFP4's scales of a step fill all their words, and leave no room for a skew.
-  const bool may_be_skewed = scales.first.row_stride % 4 != 0 || scales.stride % 4 != 0;
-  return scales.first.col_stride == 1 && !(weight.format.family == Family::kNvFp4 && may_be_skewed);
+  return codes.first.rows_aligned() && codes.stride % kPieceBytes == 0 &&
+         int64_t{weight.cols} * quant::element_bits(weight.format.family) % (8 * kPieceBytes) == 0;
 }
 
-ScalePlaces place_scales(const quant::QuantizedTensor& weight) {
-  ScalePlaces places{};
-  quant::dispatch_family(weight.format.family, [&]<Family kFamily>() {
-    const auto at = [&](int group, int line, int block) {
-      const quant::Decoder<kFamily> decoder(weight, {.index = group, .rows = weight.rows}, false);
-      return reinterpret_cast<const uint8_t*>(
-          decoder.stored_scale(line, block * quant::block_length(kFamily)));
-    };
-    const uint8_t* first = at(0, 0, 0);
-    const int64_t per_line = at(0, 1, 0) - first;
-    const int64_t in_32_lines = at(0, 32, 0) - first;
-    const bool floats = weight.format.has_float_scales();
-    places = {.first = first,
-              .per_group = at(1, 0, 0) - first,
-              .per_line = per_line,
-              .per_32_lines = in_32_lines - 32 * per_line,
-              .per_128_lines = at(0, 128, 0) - first - 4 * in_32_lines,
-              .next_scale = floats ? 1 : at(0, 0, 1) - first,
-              .next_word = at(0, 0, floats ? 1 : 4) - first};
-    places.skewed = places.per_line % 4 != 0 || places.per_group % 4 != 0;
-  });
-  return places;
+// `at` gives the address for a group, a line and an element.
+Places measure(const auto& at, int block, int size) {
+  const auto* first = reinterpret_cast<const uint8_t*>(at(0, 0, 0));
+  const auto to = [&](int group, int line, int element) {
+    return reinterpret_cast<const uint8_t*>(at(group, line, element)) - first;
+  };
+  return {.first = first,
+          .per_group = to(1, 0, 0),
+          .per_line = to(0, 1, 0),
+          .per_32_lines = to(0, 32, 0) - 32 * to(0, 1, 0),
+          .per_128_lines = to(0, 128, 0) - 4 * to(0, 32, 0),
+          .per_block = to(0, 0, block),
+          .per_4_blocks = to(0, 0, 4 * block) - 4 * to(0, 0, block),
+          .per_64_elements = to(0, 0, 64),
+          .per_128_elements = to(0, 0, 128),
+          .size = size,
+          .skewed = ((reinterpret_cast<intptr_t>(first) | to(1, 0, 0) | to(0, 1, 0)) & 3) != 0};
+}
+
+// With room for the lines and blocks past the end, whose addresses are worked out but never read.
+bool is_near(const Matrix& matrix) {
+  return std::abs(matrix.row_stride) * (matrix.rows + 256) +
+             std::abs(matrix.col_stride) * (matrix.cols + 32) <
+         INT32_MAX / 8;
 }
 
 }  // namespace
+
+WeightScales place_scales(const quant::QuantizedTensor& weight) {
+  const int block = weight.format.block();
+  const Matrix& globals = weight.row.global;
+  WeightScales placed{
+      .format = weight.format,
+      .block_shift = std::countr_zero(static_cast<uint32_t>(block)),
+      .globals = globals,
+      .lines_per_global = static_cast<int32_t>(weight.rows / max_of<int64_t>(globals.cols, 1)),
+      .global_kind = weight.row.global_kind};
+  quant::dispatch_family(weight.format.family, [&]<Family kFamily>() {
+    const auto scale_at = [&](int group, int line, int element) {
+      return quant::Decoder<kFamily>(weight, {.index = group, .rows = weight.rows}, false)
+          .stored_scale(line, element);
+    };
+    placed.scales = measure(scale_at, block, weight.format.scale_bytes());
+  });
+  const auto zero_point_at = [&](int group, int line, int element) {
+    return weight.zero_points[group].at<uint8_t>(line, element / block);
+  };
+  if (weight.format.has_zero_points) placed.zero_points = measure(zero_point_at, block, 1);
+  return placed;
+}
+
+bool are_near(const quant::QuantizedTensor& weight) {
+  if (weight.swizzled) return int64_t{weight.rows} * weight.cols < INT32_MAX;
+  return is_near(weight.row.scales.first) && is_near(weight.zero_points.first);
+}
+
+bool lie_in_words(const quant::QuantizedTensor& weight, int step_elements, int words) {
+  const WeightScales placed = place_scales(weight);
+  const int blocks = ceil_div(step_elements, weight.format.block());
+  const auto fit = [&](const Places& places) {
+    const int bytes = blocks * places.size;
+    const bool consecutive = places.per_block == places.size || weight.cols <= weight.format.block();
+    return (consecutive || places.size == 4) &&
+           bytes + (places.skewed || bytes % 4 != 0 ? 4 - places.size : 0) <= 4 * words;
+  };
+  return are_near(weight) && fit(placed.scales) &&
+         (!weight.format.has_zero_points || fit(placed.zero_points));
+}
 
 bool is_aligned(const Problem& product) {
   const quant::QuantizedTensor* up = product.second.b.quantized;
@@ -53,17 +87,29 @@ bool is_aligned(const Problem& product) {
          (up == nullptr || loads_in_pieces(*up));
 }
 
+bool have_tables(const Problem& product) {
+  const auto has_table = [](const quant::QuantizedTensor* weight) {
+    if (weight == nullptr) return true;
+    return quant::element_bits(weight->format.family) == 4
+               ? lie_in_words(*weight, Sizes<4>::kStepElements, StepScales<4>::kWords)
+               : lie_in_words(*weight, Sizes<8>::kStepElements, StepScales<8>::kWords);
+  };
+  return has_table(product.b.quantized) && has_table(product.second.b.quantized);
+}
+
 Params describe(const Problem& product) {
   const quant::QuantizedTensor* up = product.second.b.quantized;
   const bool pairs = product.multiplies_pairs();
-  const Half first{.scales = place_scales(*product.b.quantized)};
+  const Half first{.codes = product.b.quantized->row.codes, .scales = place_scales(*product.b.quantized)};
   Half second = first;
   if (pairs) {
     second.first_column =
         static_cast<int32_t>(product.epilogue.activation.up_column(0, product.output_width()));
-    second.of_second_weight = up != nullptr;
-    second.first_line = second.of_second_weight ? 0 : second.first_column;
-    if (second.of_second_weight) second.scales = place_scales(*up);
+    second.first_line = up != nullptr ? 0 : second.first_column;
+    if (up != nullptr) {
+      second.codes = up->row.codes;
+      second.scales = place_scales(*up);
+    }
   } else {
     second.first_output = kHalfChannels;
   }
@@ -72,12 +118,12 @@ Params describe(const Problem& product) {
           .x = sorted_rows(product, product.a),
           .out = product.out.matrix(),
           .epilogue = product.epilogue,
-          .weights = {*product.b.quantized, up != nullptr ? *up : quant::QuantizedTensor{}},
+          .adapter = product.adapter,
           .halves = {first, second},
           .tile_outputs = tile_outputs,
           .lines_per_output = pairs && product.epilogue.activation.interleaved ? 2 : 1,
           .tile_cols = static_cast<int32_t>(ceil_div<int64_t>(product.output_width(), tile_outputs)),
-          .aligned = is_aligned(product)};
+          .aligned = is_aligned(product) && have_tables(product)};
 }
 
 }  // namespace turnout::gemm::packed

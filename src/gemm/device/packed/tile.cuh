@@ -1,7 +1,10 @@
-// A tile of the packed kernels: up to 64 rows of a group by 128 *channels*. A channel is a column of the
-// product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their ups.
+// A tile of the packed kernels for few rows: up to 64 rows of a group by 128 *channels*. A channel is a
+// column of the product, and so a *line* of a weight. With a gated activation, 64 gates are followed by their
+// ups.
 #pragma once
 
+#include "gemm/device/packed/columns.cuh"
+#include "gemm/device/packed/scale_table.cuh"
 #include "gemm/device/scheduler.cuh"
 #include "gemm/operands.h"
 
@@ -11,34 +14,16 @@ inline constexpr int kChannels = 128;
 inline constexpr int kHalfChannels = kChannels / 2;
 inline constexpr int kMaxTileRows = 64;
 
-// Where the scales of a weight's lines lie, in bytes. Every layout is linear in these terms.
-struct ScalePlaces {
-  const uint8_t* first;
-  int64_t per_group;
-  int64_t per_line;
-  int64_t per_32_lines;   // beyond per_line
-  int64_t per_128_lines;  // beyond both
-  int64_t next_scale;
-  int64_t next_word;  // from four bytes of scales to the next four
-  bool skewed;        // lines may start within a word, as in checkpoints whose scales are not padded
-
-  __device__ __forceinline__ const uint8_t* of_group(int group) const { return first + group * per_group; }
-
-  // Within its group.
-  template <typename Offset>
-  __device__ __forceinline__ Offset of_line(int line) const {
-    return line * static_cast<Offset>(per_line) + (line >> 5) * static_cast<Offset>(per_32_lines) +
-           (line >> 7) * static_cast<Offset>(per_128_lines);
-  }
-};
+template <int kBits>
+using StepScales = ScaleTable<kChannels, 16 / kBits>;
 
 // One half of the channels. The host works this out, since short tiles leave no time to.
 struct Half {
   int32_t first_output;  // among a tile's
   int32_t first_column;  // of p, for output 0
   int32_t first_line;    // for output 0
-  bool of_second_weight;
-  ScalePlaces scales;
+  MatrixStack codes;
+  WeightScales scales;
 };
 
 struct Params {
@@ -46,21 +31,23 @@ struct Params {
   SortedRows x;
   Matrix out;
   Epilogue epilogue;
-  quant::QuantizedTensor weights[2];  // the second is optional: the up weight of a pair
+  Segment adapter;
   Half halves[2];
   int32_t tile_outputs;      // columns of `out`
   int32_t lines_per_output;  // two if gates and ups are interleaved
   int32_t tile_cols;
   bool aligned;  // or else the loader copies byte by byte
 
-  __device__ __forceinline__ const quant::QuantizedTensor& weight_of(int half) const {
-    return weights[halves[half].of_second_weight ? 1 : 0];
-  }
+  __device__ __forceinline__ const quant::Format& format() const { return halves[0].scales.format; }
+  __device__ __forceinline__ int depth() const { return static_cast<int>(x.matrix.cols); }
 };
 
 // For a product that is_packed().
 Params describe(const Problem& product);
+// Whether the rows and the codes can be copied in pieces of 16 bytes.
 bool is_aligned(const Problem& product);
+// Whether their scales can be copied to StepScales in words.
+bool have_tables(const Problem& product);
 
 struct Tile {
   int group;
@@ -113,10 +100,29 @@ __device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, 
   return {own.first_line + offset, own.first_column + offset, output, wanted == output};
 }
 
-__device__ __forceinline__ const uint8_t* scales_of(const Params& params, const Tile& tile, int half,
-                                                    int channel) {
-  const ScalePlaces& places = params.halves[half].scales;
-  return places.of_group(tile.group) + places.of_line<int64_t>(line_of(params, tile, half, channel).index);
-}
+// What a lane keeps for one of its channels, beside the accumulators.
+template <typename Format>
+struct Channel {
+  ScaleReader<Format, StepScales<Format::kBits>, Format::kStepElements> scales;
+  StoredColumn<Format> stored;
+  Mantissa mantissa;
+  int column;
+
+  Channel() = default;
+  __device__ __forceinline__ Channel(const Params& params, const Tile& tile, int half, int channel,
+                                     bool aligned) {
+    const Line line = line_of(params, tile, half, channel);
+    const WeightScales& weight = params.halves[half].scales;
+    scales = {weight, tile.group, line.index, half * kHalfChannels + channel, aligned};
+    stored.load_bias(params.epilogue.bias, tile.group, line.column, true);
+    stored.load_global(weight, tile.group, line.index, true);
+    column = line.column;
+  }
+
+  __device__ __forceinline__ Column finish(const Params& params, int half) const {
+    return {column, stored.factor(params.halves[half].scales) * mantissa.value(),
+            stored.bias(params.epilogue.bias)};
+  }
+};
 
 }  // namespace turnout::gemm::packed

@@ -21,42 +21,39 @@ class Consumer {
         stage_(first_stage()) {}
 
   __device__ __forceinline__ void run() {
-    for_each_job(launch_, [&](const Job& job, const Params& /*params*/) {
-      const int rows = uniform(job.tile.rows);
+    for_each_job(launch_, [&](const Job& job, const Params& params) {
+      const Tile tile{uniform(job.tile.group), job.tile.first_row, uniform(job.tile.rows),
+                      uniform(job.tile.col)};
       const int steps = uniform(job.steps);
-      const LaneLines lines(job, warp_);
-      if (rows <= kMinTileRows) {
-        multiply<kMinTileRows>(steps, lines);
-      } else if (rows <= 2 * kMinTileRows) {
-        multiply<2 * kMinTileRows>(steps, lines);
+      const LaneLines lines(params, tile, warp_);
+      if (tile.rows <= kMinTileRows) {
+        multiply<kMinTileRows>(params, tile, steps, lines);
       } else {
-        multiply<kMaxTileRows>(steps, lines);
+        multiply<kMostTileRows>(params, tile, steps, lines);
       }
     });
   }
 
  private:
-  // Where in a stage a lane's first pieces and their scales lie.
+  using T = Format::Value;
+  using Step = Stage<typename Format::Sizes>;
+
+  // A lane's channel of each half, and where in a stage their first pieces lie.
   struct LaneLines {
     int channel;
     uint32_t codes[2];
-    uint32_t scales[2];
+    Channel<Format> halves[2];
 
     // Eight lanes read two lines at once, which the swizzle puts in different banks if they lie four apart.
-    __device__ __forceinline__ LaneLines(const Job& job, int warp) {
-      const bool interleaved = job.lines_per_output == 2;
+    __device__ __forceinline__ LaneLines(const Params& params, const Tile& tile, int warp) {
+      const bool interleaved = params.lines_per_output == 2;
       const uint32_t g = lane_index() / 4;
-      const uint32_t piece = lane_index() % 4;
       channel = 8 * warp + (interleaved ? g / 4 * 4 + g % 2 * 2 + g / 2 % 2 : g % 2 * 4 + g / 2);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t own = channel + half * kHalfChannels;
-        const uint32_t place = interleaved ? 2 * channel + half : own;
-        const uint32_t skew =
-            Format::kMayBeSkewed ? (job.first_skew[half] + channel * job.skew_step[half]) & 3 : 0;
-        codes[half] = place * kStepBytes + (piece ^ (place % 8)) * kPieceBytes;
-        scales[half] =
-            offsetof(Stage<Format>, scales) + 4 * kScaleWords * own + skew + Format::scales_offset(piece);
+        const uint32_t place = interleaved ? 2 * channel + half : channel + half * kHalfChannels;
+        codes[half] = place * kStepBytes + (lane_index() % 4 ^ place % 8) * kPieceBytes;
+        halves[half] = {params, tile, half, channel, true};
       }
     }
   };
@@ -64,117 +61,110 @@ class Consumer {
   // One of each line.
   struct Pieces {
     uint4 codes[2];
-    uint32_t scales[2];
+    StoredScales scales[2];
   };
 
-  // Value 4j + 2h + i of the accumulators is of half h, and row 8j + 2q + i.
   template <int kRows>
-  __device__ __forceinline__ void multiply(int steps, const LaneLines& lines) {
+  __device__ __forceinline__ void multiply(const Params& params, const Tile& tile, int steps,
+                                           LaneLines lines) {
     float accumulators[kRows / 2] = {};
-    float totals[kRows / 2] = {};  // if each step's accumulators have a scale
-    uint32_t step_scales[2] = {};
-    const auto add_scaled_step = [&] {
-      cute::warpgroup_wait<0>();
-      ptx::pin(accumulators);
-#pragma unroll
-      for (int i = 0; i < kRows / 2 && Format::kScalesSteps; ++i)
-        totals[i] = fmaf(accumulators[i], __uint_as_float(step_scales[i / 2 % 2]), totals[i]);
-    };
     uint32_t last_empty = 0;  // the barrier of the last step's stage
     ptx::mbarrier_wait(full_barrier(), stages_.phase());
-    Pieces first = read<0>(lines);
+    Pieces first = read<0>(lines, 0);
 #pragma unroll 1
-    for (; steps > 0; --steps) {
+    for (int step = 1; step <= steps; ++step) {
       const uint64_t x =
-          ptx::matrix_descriptor(stage_ + offsetof(Stage<Format>, x), 0, sizeof(EightRows<Format>));
-      const Pieces second = read<1>(lines);
+          ptx::matrix_descriptor(stage_ + offsetof(Step, x), 0, sizeof(EightRows<typename Format::Sizes>));
+      Pieces second = read<1>(lines, step - 1);
       multiply_pieces<0>(first, x, accumulators, [&] {
-        if constexpr (Format::kScalesSteps) {
-          add_scaled_step();
-          step_scales[0] = first.scales[0];
-          step_scales[1] = first.scales[1];
+        if constexpr (Format::kHasMantissas) {
+          float ratios[2];
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            second.scales[half] = first.scales[half];
+            ratios[half] = lines.halves[half].mantissa.move_to(first.scales[half].scale);
+          }
+          cute::warpgroup_wait<0>();
+          ptx::pin(accumulators);
+          scale_columns(accumulators, ratios[0], ratios[1]);
+          ptx::pin(accumulators);
         }
       });
       ptx::mbarrier_arrive_if(last_empty != 0 && lane_index() == 0, last_empty);
       last_empty = empty_barrier();
       advance();
-      if (steps > 1) {
+      if (step < steps) {
         ptx::mbarrier_wait(full_barrier(), stages_.phase());
-        first = read<0>(lines);
+        first = read<0>(lines, step);
       }
       multiply_pieces<1>(second, x, accumulators, [] {});
     }
-    add_scaled_step();
+    const Column columns[2] = {lines.halves[0].finish(params, 0), lines.halves[1].finish(params, 1)};
+    cute::warpgroup_wait<0>();
+    ptx::pin(accumulators);
     ptx::mbarrier_arrive_if(lane_index() == 0, last_empty);
-    hand_over(Format::kScalesSteps ? totals : accumulators, lines.channel);
+    finish_columns<T>(accumulators, columns, params.adapter, {tile.group, tile.first_row, tile.rows});
+    hand_over(accumulators, lines.channel);
   }
 
   template <int kWhich>
-  __device__ __forceinline__ Pieces read(const LaneLines& lines) const {
+  __device__ __forceinline__ Pieces read(const LaneLines& lines, int step) const {
     Pieces pieces{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      pieces.codes[half] = ptx::ld_shared_v4(stage_ + (lines.codes[half] ^ (4 * kWhich * kPieceBytes)));
-      if (kWhich == 0 || !Format::kScalesSteps)
-        pieces.scales[half] = ptx::ld_shared<typename Format::StoredScales>(
-            stage_ + lines.scales[half] + Format::scales_offset(4 * kWhich));
+      pieces.codes[half] = ptx::ld_shared_v4(stage_ + (lines.codes[half] ^ (kWhich * kQuadBytes)));
+      if (kWhich == 0 || !Format::kHasMantissas)
+        pieces.scales[half] = lines.halves[half].scales.read(launch_.products[0].halves[0].scales,
+                                                             stage_ + offsetof(Step, scales), step, kWhich);
     }
     return pieces;
   }
 
-  // Returns once all earlier wgmmas have retired. The most accumulators leave registers for only half a piece
-  // at a time.
+  // Returns once all earlier wgmmas have retired.
   template <int kWhich, int kCount>
-  __device__ __forceinline__ static void multiply_pieces(const Pieces& pieces, uint64_t x,
-                                                         float (&accumulators)[kCount],
-                                                         auto&& once_dequantized) {
-    constexpr int kOctets = kCount == kMaxTileRows / 2 ? 2 : Format::kOctets;
-    const typename Format::PieceScales scales[2] = {Format::decode_scales(pieces.scales[0]),
-                                                    Format::decode_scales(pieces.scales[1])};
-    const bool large = Format::kFamily == Family::kMxFp4 &&
-                       __any_sync(kAllLanes, scales[0].are_large() || scales[1].are_large());
+  __device__ __forceinline__ void multiply_pieces(const Pieces& pieces, uint64_t x,
+                                                  float (&accumulators)[kCount],
+                                                  auto&& once_dequantized) const {
+    constexpr int kOctets = Format::kOctets;
+    const quant::Format& format = launch_.products[0].format();
+    const auto& scales = pieces.scales;
+    uint32_t pairs[kOctets][2][4];
 #pragma unroll
-    for (int first = 0; first < Format::kOctets; first += kOctets) {
-      uint32_t pairs[kOctets][2][4];
+    for (int i = 0; i < 2 * kOctets; ++i)
+      Format::dequantize(pieces.codes[i % 2], i / 2, scales[i % 2], format, pairs[i / 2][i % 2]);
+    if (Format::kMayBeUnusual && __any_sync(kAllLanes, Format::is_unusual(scales[0], format) ||
+                                                           Format::is_unusual(scales[1], format))) {
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i)
-        Format::dequantize(pieces.codes[i % 2], first + i / 2, scales[i % 2], pairs[i / 2][i % 2]);
-      if (large) {
-#pragma unroll
-        for (int i = 0; i < 2 * kOctets; ++i) Format::finish_large(scales[i % 2], pairs[i / 2][i % 2]);
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) ptx::pin(pairs[i / 2][i % 2]);
-      if (first == 0) once_dequantized();
-
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) {
-        const auto& [low, high] = pairs[i / 2];
-        const int pair = i % 2 * 2;
-        const int k =
-            2 * (Format::kOctets * kWhich + first) + i;  // in runs of 16. Descriptors count in 16 bytes.
-        ptx::wgmma_from_registers(accumulators, {low[pair], high[pair], low[pair + 1], high[pair + 1]},
-                                  x + k / 4 * 64 + k % 4 * 2, !Format::kScalesSteps || k > 0);
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+        Format::mend(pieces.codes[i % 2], i / 2, scales[i % 2], format, pairs[i / 2][i % 2]);
     }
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) ptx::pin(pairs[i / 2][i % 2]);
+    once_dequantized();
+
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const auto& [low, high] = pairs[i / 2];
+      const int pair = i % 2 * 2;
+      const int k = 2 * kOctets * kWhich + i;  // in runs of 16. Descriptors count in 16 bytes.
+      ptx::wgmma_from_registers<T>(accumulators, {low[pair], high[pair], low[pair + 1], high[pair + 1]},
+                                   x + k / 4 * 64 + k % 4 * 2);
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
   }
 
   template <int kCount>
   __device__ __forceinline__ void hand_over(const float (&accumulators)[kCount], int channel) {
-    constexpr int kAtOnce = min_of(kCount, kHandedRows / 2);
     SharedMemory& shared = shared_memory();
+    handed_.wait_for_last_phase(shared.accumulators_empty);
 #pragma unroll
-    for (int first = 0; first < kCount; first += kAtOnce, handed_.advance()) {
-      handed_.wait_for_last_phase(shared.accumulators_empty);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        shared.accumulators[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][channel + i / 2 % 2 * kHalfChannels] =
-            accumulators[first + i];
-      handed_.arrive(shared.accumulators_full);
-    }
+    for (int i = 0; i < kCount; ++i)
+      shared.accumulators[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][channel + i / 2 % 2 * kHalfChannels] =
+          accumulators[i];
+    handed_.arrive(shared.accumulators_full);
+    handed_.advance();
   }
 
   __device__ __forceinline__ uint32_t first_stage() const { return base_ + sizeof(SharedMemory); }

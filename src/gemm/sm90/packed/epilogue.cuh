@@ -6,7 +6,7 @@
 
 namespace turnout::gemm::packed::sm90 {
 
-template <typename Format>
+template <typename T>
 __device__ __forceinline__ void finish_tiles(const Launch& launch) {
   constexpr int kRowsAtOnce = 4;
   SharedMemory& shared = shared_memory();
@@ -14,16 +14,16 @@ __device__ __forceinline__ void finish_tiles(const Launch& launch) {
   PipelineState handed(1);
   for_each_job(launch, [&](const Job& job, const Params& params) {
     const Tile tile{job.tile.group, job.tile.first_row, uniform(job.tile.rows), job.tile.col};
-    finish_channels<Format>(params, tile, channel, [&](auto&& finish_row) {
+    finish_channels<T>(params, tile, channel, [&](auto&& finish_row) {
 #pragma unroll 1
       for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
-        if (first % kHandedRows == 0) handed.wait(shared.accumulators_full);
-        const RowAccumulators* rows = shared.accumulators + first % kHandedRows;
+        if (first == 0) handed.wait(shared.accumulators_full);
+        const RowAccumulators* rows = shared.accumulators + first;
         float2 accumulators[kRowsAtOnce];
 #pragma unroll
         for (int i = 0; i < kRowsAtOnce; ++i)
           accumulators[i] = {rows[i][channel], rows[i][channel + kHalfChannels]};
-        if (first + kRowsAtOnce >= tile.rows || (first + kRowsAtOnce) % kHandedRows == 0) {
+        if (first + kRowsAtOnce >= tile.rows) {
           handed.arrive(shared.accumulators_empty);
           handed.advance();
         }

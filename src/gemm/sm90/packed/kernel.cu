@@ -11,6 +11,7 @@
 #include "cuda/device.h"
 #include "cuda/launch.h"
 #include "gemm/sm90/packed/backend.h"
+#include "gemm/sm90/packed/codes.cuh"
 #include "gemm/sm90/packed/consumer.cuh"
 #include "gemm/sm90/packed/epilogue.cuh"
 #include "gemm/sm90/packed/row_loaders.cuh"
@@ -23,7 +24,7 @@ constexpr int kConsumerRegisters = 176;
 constexpr int kRowRegisters = 96;
 constexpr int kOtherRegisters = 64;
 
-template <typename Format>
+template <typename T, typename Sizes>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1) stream_packed(const __grid_constant__ Launch launch) {
   const int warp = uniform(warp_index());
   if (warp == 0) initialize_barriers();
@@ -35,43 +36,58 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1) stream_packed(const __gr
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     zero_other_rows(launch.products[0], kConsumerWarps * kWarpSize);
-    Consumer<Format>(launch, warp).run();
+    dispatch_codec<T, Sizes::kBits>(launch.products[0].format().family,
+                                    [&]<typename Format>() { Consumer<Format>(launch, warp).run(); });
   } else if (warp < kConsumerWarps + kRowWarps) {
     ptx::setmaxnreg_dec<kRowRegisters>();
-    load_rows<Format>(launch, warp - kConsumerWarps);
+    load_rows<Sizes>(launch, warp - kConsumerWarps);
   } else {
     ptx::setmaxnreg_dec<kOtherRegisters>();
     switch (warp % 4) {
-      case 0: return draw_and_load_codes<Format>(launch);
-      case 1: return load_scales<Format>(launch);
-      default: return finish_tiles<Format>(launch);
+      case 0: return draw_and_load_codes<Sizes>(launch);
+      case 1: return load_scales<Sizes>(launch);
+      default: return finish_tiles<T>(launch);
     }
   }
-}
-
-// To a tensor map, two bytes of codes are one element.
-MatrixStack codes_in_pairs(const quant::QuantizedTensor& weight) {
-  const MatrixStack& codes = weight.row.codes;
-  const Matrix first{codes.first.data,           weight.rows, weight.format.code_bytes(weight.cols) / 2,
-                     codes.first.row_stride / 2, 1,           DType::kBFloat16};
-  return {first, weight.parts, codes.stride / 2};
 }
 
 // Taller tiles dequantize a large group's weights less often, but leave room for fewer stages.
 int choose_tile_rows(const GroupTable& groups) {
   int tile_rows = kMinTileRows;
-  while (tile_rows < min_of(groups.rows, kMaxTileRows) &&
+  while (tile_rows < min_of(groups.rows, kMostTileRows) &&
          int64_t{tile_rows} * groups.count < 2 * groups.likely_rows())
     tile_rows *= 2;
   return tile_rows;
 }
 
+// Drawing a tile takes longer than a short one does, so those are drawn in runs, as long as each block still
+// gets several.
+int choose_run_length(const Problem& product, const Params& params) {
+  constexpr int64_t kStepsPerRun = 8;
+  constexpr int64_t kLeastRuns = 8;
+  const int64_t steps =
+      ceil_div(product.b.quantized->format.code_bytes(product.b.quantized->cols), kStepBytes);
+  const int64_t tiles = min_of<int64_t>(params.groups.likely_rows(), params.groups.count) * params.tile_cols;
+  return static_cast<int>(
+      max_of<int64_t>(min_of(kStepsPerRun / steps, tiles / (kLeastRuns * cuda::usable_sms())), 1));
+}
+
+template <typename T, typename Sizes>
+void launch_blocks(void* stream, Launch& launch, int64_t blocks) {
+  constexpr int kPipelineBytes = 227 * 1024 - sizeof(SharedMemory);
+  static_assert(kPipelineBytes / sizeof(Stage<Sizes>) >= kRowWarps);
+  launch.stage_bytes = Stage<Sizes>::bytes(launch.tile_rows);
+  launch.stages = min_of(kPipelineBytes / launch.stage_bytes, kMaxStages);
+  cuda::launch(stream_packed<T, Sizes>,
+               {blocks, kWarps * kWarpSize, sizeof(SharedMemory) + launch.stages * launch.stage_bytes},
+               stream, launch);
+}
+
 bool takes_alone(const Problem& product) {
   const quant::QuantizedTensor* up = product.second.b.quantized;
-  return is_packed(product) && is_aligned(product) &&
-         std::in_range<uint32_t>(product.a.matrix().row_stride) &&
-         cuda::is_mappable(codes_in_pairs(*product.b.quantized)) &&
-         (up == nullptr || cuda::is_mappable(codes_in_pairs(*up)));
+  return is_packed(product) && is_aligned(product) && have_tables(product) &&
+         std::in_range<uint32_t>(product.a.matrix().row_stride) && is_loadable(*product.b.quantized) &&
+         (up == nullptr || is_loadable(*up));
 }
 
 }  // namespace
@@ -93,20 +109,18 @@ void run(void* stream, const Problem& first) {
     maps[0] = cuda::map_stack(codes);
     maps[1] = up != nullptr ? cuda::map_stack(codes_in_pairs(*up)) : maps[0];
     launch.whole_lines[launch.product_count] = cuda::has_whole_lines(codes);
-    tiles += most_tiles(launch.products[launch.product_count] = describe(*product), launch.tile_rows);
+    const Params& params = launch.products[launch.product_count] = describe(*product);
+    launch.run_lengths[launch.product_count] = choose_run_length(*product, params);
+    launch.rounds_rows[launch.product_count] = product->rounds_rows;
+    tiles += most_tiles(params, launch.tile_rows);
   }
   const int64_t blocks = min_of<int64_t>(tiles, cuda::usable_sms());
   // Holding tiles hides the tile counter's latency behind short ones, but would leave some blocks none of a
   // few.
-  launch.tiles_ahead = tiles > kMaxTilesAhead * blocks ? kMaxTilesAhead : 2;
-  dispatch_codec(launch.products[0].weights[0].format, [&]<typename Format>() {
-    launch.stage_bytes = Stage<Format>::bytes(launch.tile_rows);
-    constexpr int kPipelineBytes = 227 * 1024 - sizeof(SharedMemory);
-    static_assert(kPipelineBytes / sizeof(Stage<Format>) >= kRowWarps);
-    launch.stages = min_of(kPipelineBytes / launch.stage_bytes, kMaxStages);
-    cuda::launch(stream_packed<Format>,
-                 {blocks, kWarps * kWarpSize, sizeof(SharedMemory) + launch.stages * launch.stage_bytes},
-                 stream, launch);
+  launch.tiles_ahead = static_cast<int>(clamp<int64_t>(tiles / blocks, 2, kMaxTilesAhead));
+  const bool nibbles = quant::element_bits(first.b.quantized->format.family) == 4;
+  dispatch_half(first.a.dtype(), [&]<typename T>() {
+    (nibbles ? launch_blocks<T, Sizes<4>> : launch_blocks<T, Sizes<8>>)(stream, launch, blocks);
   });
 }
 

@@ -4,7 +4,6 @@
 
 #include "cuda/tensor_map.h"
 #include "gemm/device/packed/epilogue.cuh"
-#include "gemm/device/packed/scales.cuh"
 #include "gemm/device/pipeline_state.cuh"
 
 namespace turnout::gemm::packed::sm90 {
@@ -13,15 +12,17 @@ inline constexpr int kConsumerWarps = 8;
 inline constexpr int kRowWarps = 4;
 inline constexpr int kEpilogueWarps = kHalfChannels / kWarpSize;
 inline constexpr int kWarps = kConsumerWarps + kRowWarps + kEpilogueWarps + 2;
-inline constexpr int kHandedRows = 32;  // whose accumulators go to the epilogue at once
 inline constexpr int kMaxStages = 8;
-inline constexpr int kMaxTilesAhead = 4;
+inline constexpr int kMaxTilesAhead = 8;
 inline constexpr int kMinTileRows = 16;
+inline constexpr int kMostTileRows = 32;
 
 struct Launch {
   cuda::TensorMap maps[2][2];  // of each product's codes, for each half of the channels
   Params products[2];
   bool whole_lines[2];
+  int32_t run_lengths[2];  // how many tiles, side by side, a block draws at once
+  bool rounds_rows[2];
   int32_t product_count;
   int32_t tile_rows;
   int32_t stages;
@@ -36,29 +37,25 @@ struct Job {
   int product;
   int group_rows;
   int steps;
-  uint8_t lines_per_output;
-  // Of each half: the skew of its first channel's scales, and what each further channel adds to it.
-  uint8_t first_skew[2];
-  uint8_t skew_step[2];
 };
 
 // Eight rows of a step of x, in runs of 64 elements that have the 128-byte swizzle. Chunk c of a row holds
 // pair c % n of four pieces' elements, where a piece has n pairs: that is how four lanes hold the weights.
-template <typename Format>
-using EightRows = uint4[Format::kStepElements / 64][8][8];
+template <typename Sizes>
+using EightRows = uint4[Sizes::kStepElements / 64][8][8];
 
-template <typename Format>
+template <typename Sizes>
 struct Stage {
-  uint4 codes[kChannels][kPiecesPerStep];  // as TMA swizzles them
-  StepScales scales;
-  EightRows<Format> x[kMaxTileRows / 8];  // of which a stage has only the launch's tile_rows
+  uint4 codes[kChannels][kPiecesPerStep];                                       // as TMA swizzles them
+  uint8_t scales[Sizes::kBits == 4 ? 2 : 1][StepScales<Sizes::kBits>::kBytes];  // and zero points
+  EightRows<Sizes> x[kMostTileRows / 8];  // of which a stage has only the launch's tile_rows
 
-  static int bytes(int tile_rows) { return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Format>); }
+  static int bytes(int tile_rows) { return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Sizes>); }
 };
 
 // The stages follow it.
 struct alignas(1024) SharedMemory {
-  RowAccumulators accumulators[kHandedRows];
+  RowAccumulators accumulators[kMostTileRows];
   Job jobs[kMaxTilesAhead];
   uint64_t stage_full[kMaxStages];
   uint64_t stage_empty[kMaxStages];
@@ -88,10 +85,10 @@ __device__ __forceinline__ void initialize_barriers() {
   ptx::fence_mbarrier_init();
 }
 
-template <typename Format>
-__device__ __forceinline__ Stage<Format>& stage_at(const Launch& launch, const PipelineState& stages) {
+template <typename Sizes>
+__device__ __forceinline__ Stage<Sizes>& stage_at(const Launch& launch, const PipelineState& stages) {
   char* first = reinterpret_cast<char*>(&shared_memory() + 1);
-  return *reinterpret_cast<Stage<Format>*>(first + stages.index() * launch.stage_bytes);
+  return *reinterpret_cast<Stage<Sizes>*>(first + stages.index() * launch.stage_bytes);
 }
 
 // Calls body(job, its product's Params).

@@ -6,7 +6,7 @@
 
 namespace turnout::gemm::packed::sm90 {
 
-template <typename Format>
+template <typename Sizes>
 __device__ __forceinline__ void load_codes(const Launch& launch, const Job& job, PipelineState& stages) {
   const Params& params = launch.products[job.product];
   // Interleaved gates and ups lie in a stage as they do in their weight.
@@ -15,7 +15,7 @@ __device__ __forceinline__ void load_codes(const Launch& launch, const Job& job,
                                                                  : line_of(params, job.tile, 1, 0).index};
   const bool reads_once = launch.whole_lines[job.product] && job.group_rows <= launch.tile_rows;
   const auto load_step = [&](int step) {
-    Stage<Format>& stage = stage_at<Format>(launch, stages);
+    Stage<Sizes>& stage = stage_at<Sizes>(launch, stages);
     const uint32_t full = stages.barrier(shared_memory().stage_full);
     ptx::mbarrier_arrive_expect_tx(full, sizeof(stage.codes));
 #pragma unroll
@@ -37,7 +37,7 @@ __device__ __forceinline__ void load_codes(const Launch& launch, const Job& job,
 }
 
 // A block draws a tile only once it has asked for all of its last tile, so that none waits in a busy block.
-template <typename Format>
+template <typename Sizes>
 __device__ __forceinline__ void draw_and_load_codes(const Launch& launch) {
   SharedMemory& shared = shared_memory();
   PipelineState jobs(launch.tiles_ahead);
@@ -51,36 +51,49 @@ __device__ __forceinline__ void draw_and_load_codes(const Launch& launch) {
 #pragma unroll 1
   for (int product = 0; product < launch.product_count; ++product) {
     const Params& params = launch.products[product];
-    const int steps = ceil_div(static_cast<int>(params.x.matrix.cols), Format::kStepElements);
-    GroupWalk walk(TileGrid{launch.groups(), launch.tile_rows, params.tile_cols});
+    const int steps = ceil_div(static_cast<int>(params.x.matrix.cols), Sizes::kStepElements);
+    const int run = launch.run_lengths[product];
+    GroupWalk walk(TileGrid{launch.groups(), launch.tile_rows, ceil_div(params.tile_cols, run)});
     counter.for_each_item(walk, [&](const GroupItem& item) {
-      Job job{walk.work().tile_of(item), product, item.span.rows, steps,
-              static_cast<uint8_t>(params.lines_per_output)};
-#pragma unroll
-      for (int half = 0; half < 2 && Format::kMayBeSkewed; ++half) {
-        job.first_skew[half] = scale_skew<Format>(scales_of(params, job.tile, half, 0));
-        job.skew_step[half] = params.halves[half].scales.per_line * params.lines_per_output;
+      Job job{walk.work().tile_of(item), product, item.span.rows, steps};
+      const int end = min((job.tile.col + 1) * run, params.tile_cols);
+#pragma unroll 1
+      for (job.tile.col *= run; job.tile.col < end; ++job.tile.col) {
+        post(job);
+        load_codes<Sizes>(launch, job, stages);
+        jobs.wait_for_last_phase(shared.job_free);
       }
-      post(job);
-      load_codes<Format>(launch, job, stages);
-      jobs.wait_for_last_phase(shared.job_free);
     });
   }
   post({});
   counter.retire();
 }
 
-template <typename Format>
+template <typename Sizes>
 __device__ __forceinline__ void load_scales(const Launch& launch) {
-  constexpr int kWords = Format::kBits == 4 ? kScaleWords : (Format::kScalesSteps ? 1 : 2);
+  constexpr int kRuns = kChannels / kWarpSize;
   SharedMemory& shared = shared_memory();
   PipelineState stages(launch.stages);
   for_each_job(launch, [&](const Job& job, const Params& params) {
-    ScaleLoader<Format, kWarpSize, kWords> loader(params, job.tile);
+    const int group = uniform(job.tile.group);
+    const int steps = uniform(job.steps);
+    ScaleCopier<StepScales<Sizes::kBits>, kRuns> copier;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Line line = line_of(params, job.tile, run / 2, run % 2 * kWarpSize + lane_index());
+      copier.aim(run, params.halves[run / 2].scales, group, line.index);
+      // A short tile would not cover the consumers' trip to DRAM.
+      const Matrix& bias = params.epilogue.bias;
+      if (bias)
+        ptx::prefetch_l2_if(true,
+                            bias.advanced(group * bias.row_stride + line.column * bias.col_stride).data);
+    }
 #pragma unroll 1
-    for (int steps = uniform(job.steps); steps > 0; --steps, stages.advance()) {
+    for (int step = 0; step < steps; ++step, stages.advance()) {
       stages.wait_for_last_phase(shared.stage_empty);
-      loader.load_next(ptx::shared_address(stage_at<Format>(launch, stages).scales));
+      copier.copy(params.halves[0].scales, params.halves[1].scales, group, step * Sizes::kStepElements,
+                  Sizes::kStepElements, params.depth(),
+                  ptx::shared_address(stage_at<Sizes>(launch, stages).scales));
       ptx::cp_async_mbarrier_arrive_noinc(stages.barrier(shared.stage_full));
     }
   });
