@@ -8,6 +8,7 @@
 
 #include "core/parallel.h"
 #include "quant/encoder.h"
+#include "quant/round.h"
 #include "quant/squares.h"
 #include "quant/weight_encoder.h"
 
@@ -160,14 +161,14 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
                                 : loaded.amax_over(line, block_lines, block * kRunsPerBlock, kRunsPerBlock));
     }
     for (int run = 0; run < kRunsPerTile; ++run) {
-      const auto codes =
-          encoder.encode(loaded.lines[line][run], scales[run / kRunsPerBlock].multiplier, line, run);
+      const Run& values = loaded.lines[line][run];
+      const BlockScale scale = scales[run / kRunsPerBlock];
       if (rounded) {
         store_rounded(columnwise ? rounded.transposed() : rounded,
-                      exact_run<kFamily>(codes, scales[run / kRunsPerBlock].stored, job.out.format.e5m2),
-                      line, run);
+                      rounded_run(job, encoder, values, scale, line, run), line, run);
         continue;
       }
+      const auto codes = encoder.encode(values, scale.multiplier, line, run);
       if constexpr (kFamily == Family::kMxFp8) {
         if (columnwise) {
           store_down_column(encoder.target(), codes, tile.row + run * kRunLength, tile.col + line);

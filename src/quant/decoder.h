@@ -25,21 +25,6 @@ TURNOUT_HOST_DEVICE void decode_codes(const Words<kBytes>& codes, float (&values
   }
 }
 
-// The exact values of a run's codes under an 8-bit scale.
-template <Family kFamily>
-TURNOUT_HOST_DEVICE Run exact_run(const RunCodes<kFamily>& codes, uint32_t scale, bool e5m2) {
-  Run run;
-  if (element_bits(kFamily) == 8 && e5m2) {
-    decode_codes<kFamily, E5M2>(codes, run.values);
-  } else {
-    decode_codes<kFamily, E4M3>(codes, run.values);
-  }
-  const float factor = kFamily == Family::kNvFp4 ? decode_fp8<E4M3>(scale) : decode_e8m0(scale);
-  TURNOUT_UNROLL
-  for (float& value : run.values) value = rounded_product(value, factor);
-  return run;
-}
-
 // `line` and `element` count from the part's corner, and `element` is a multiple of the count that is asked
 // for.
 template <Family kFamily>

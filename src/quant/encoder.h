@@ -116,13 +116,18 @@ class Encoder {
         return {{encode_e2m1_word<false>(from.values, multiplier),
                  encode_e2m1_word<false>(from.values + 8, multiplier)}};
       }
-      const Words<16> place{{static_cast<uint32_t>(first_element_ / kRunLength + run),
-                             static_cast<uint32_t>(first_line_ + line), columnwise_ ? 1U : 0U, 0}};
-      const Words<16> random = philox(place, seed_);
+      const Words<16> random = random_bytes(line, run);
       const auto bytes = [&](int i) { return uint64_t{random.words[i + 1]} << 32 | random.words[i]; };
       return {{encode_e2m1_word<true>(from.values, multiplier, bytes(0)),
                encode_e2m1_word<true>(from.values + 8, multiplier, bytes(2))}};
     }
+  }
+
+  // One for each value of the run, if they are rounded stochastically.
+  TURNOUT_HOST_DEVICE Words<16> random_bytes(int line, int run) const {
+    const Words<16> place{{static_cast<uint32_t>(first_element_ / kRunLength + run),
+                           static_cast<uint32_t>(first_line_ + line), columnwise_ ? 1U : 0U, 0}};
+    return philox(place, seed_);
   }
 
   // For a copy whose lines are stored as rows.

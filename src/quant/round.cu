@@ -1,7 +1,7 @@
 // Quantizes and dequantizes in one pass, for tensor cores that multiply a format's values as bfloat16. A
 // block replaces its tile's values in shared memory, and stores the tile.
 #include "cuda/launch.h"
-#include "quant/decoder.h"
+#include "quant/round.h"
 #include "quant/tile_steps.cuh"
 
 namespace turnout::quant {
@@ -13,8 +13,7 @@ __device__ __forceinline__ void round_lines(const QuantizeJob& job, const Tile& 
   const Encoder<kFamily> encoder(job, tile, kColumnwise);
   for_each_scaled_run<kColumnwise>(
       job, encoder, shared, [&](const Run& run, BlockScale scale, int line, int run_index) {
-        const auto codes = encoder.encode(run, scale.multiplier, line, run_index);
-        shared.tile.replace<kColumnwise>(exact_run<kFamily>(codes, scale.stored, job.out.format.e5m2), line,
+        shared.tile.replace<kColumnwise>(rounded_run(job, encoder, run, scale, line, run_index), line,
                                          run_index);
       });
 }
