@@ -325,9 +325,13 @@ void grouped_gemm_weight_grad(Author& a) {
 class Layer {
  public:
   Layer(Author& a, bool sorted)
-      : a_(a), dtype_(a.float_type()), x_{a.length(), a.length()}, slots_{x_[0], sorted ? 1 : a.few()} {
+      : a_(a),
+        fused_(a.random.one_in(6)),
+        dtype_(fused_ ? kBFloat16 : a.float_type()),
+        x_{a.length(), any_width()},
+        slots_{x_[0], sorted ? 1 : a.few()} {
     const int64_t experts = a.few();
-    const int64_t width = a.length();
+    const int64_t width = any_width();
     const bool gated =
         gemm::kActivations.at(a.set("activation", a.random.below(gemm::kActivations.size()))).defaults.gated;
     const bool separate = gated && !a.flag("interleaved") && a.maybe();
@@ -348,7 +352,7 @@ class Layer {
     if (a.maybe()) a.set("total_experts", experts * a.few());
     a.flag("allow_tf32");
     weight_inputs_ = a.flag("weight_inputs");
-    const turnout_recipe recipe = optional_recipe(a);
+    const turnout_recipe recipe = fused_ ? fused_recipe() : optional_recipe(a);
     if (recipe != TURNOUT_RECIPE_NVFP4 && recipe != TURNOUT_RECIPE_FP8) a.flag("batch_invariant");
     const auto weights = [&](const std::vector<std::string>& names, const Integers& shape) {
       const Quantization layout = a.any_format();
@@ -359,6 +363,10 @@ class Layer {
     separate ? weights({"w_up", "w_gate"}, {experts, x_[1], width})
              : weights({"w_up"}, {experts, x_[1], hidden_[1]});
     weights({"w_down"}, {experts, width, x_[1]});
+    const Quantization ready{
+        .format = TURNOUT_FORMAT_FP8, .block_rows = 128, .scale_type = kFloat32, .columnwise = true};
+    if (fused_ && a.maybe()) quantized_weight(a, "w_up", ready, {experts, x_[1], hidden_[1]});
+    if (fused_ && a.maybe()) quantized_weight(a, "w_down", ready, {experts, width, x_[1]});
     if (a.maybe()) a.input("b_up", dtype_, {experts, hidden_[1]});
     if (a.maybe()) a.input("b_down", dtype_, {experts, x_[1]});
     if (x_[1] > 0 && a.random.one_in(3))
@@ -373,25 +381,37 @@ class Layer {
       if (a_.maybe()) a_.output(name + "_hidden", dtype_, shape);
     }
     a_.output("out", dtype_, x_);
-    if (a_.maybe()) a_.output("preactivation", dtype_, hidden_);
+    if (a_.maybe()) a_.output("preactivation", kept_type(), kept_shape());
   }
 
   void down_backward() {
     a_.input("grad_out", dtype_, x_);
-    a_.input("preactivation", dtype_, hidden_);
-    if (a_.maybe()) a_.output("grad_preactivation", dtype_, hidden_);
+    a_.input("preactivation", kept_type(), kept_shape());
+    if (a_.maybe()) a_.output("grad_preactivation", kept_type(), kept_shape());
     gradients({"w_down", "b_down"}, !weight_inputs_);
     adapter_gradients("lora_down");
   }
 
   void up_backward() {
-    a_.input("grad_preactivation", dtype_, hidden_);
+    a_.input("grad_preactivation", kept_type(), kept_shape());
     if (a_.maybe()) a_.output("grad_x", dtype_, x_);
     gradients({"w_up", "w_gate", "b_up"}, weight_inputs_);
     adapter_gradients("lora_up");
   }
 
  private:
+  int64_t any_width() { return fused_ ? a_.random.pick({16, 48, 128, 144}) : a_.length(); }
+  DLDataType kept_type() const { return fused_ ? kUInt8 : dtype_; }
+  Integers kept_shape() const {
+    return {hidden_[0], fused_ ? TURNOUT_FP8_PREACTIVATION_BYTES(hidden_[1]) : hidden_[1]};
+  }
+
+  turnout_recipe fused_recipe() {
+    a_.set("recipe", TURNOUT_RECIPE_FP8_BLOCK);
+    if (a_.maybe()) a_.set("recipe_options", TURNOUT_RECIPE_E5M2_GRADIENTS);
+    return TURNOUT_RECIPE_FP8_BLOCK;
+  }
+
   void adapter(const std::string& name, const Integers& weight) {
     const int64_t rank = a_.maybe() ? a_.few() : 17;
     a_.input(name + "_a", a_.float_type(), {weight[0], weight[1], rank});
@@ -420,6 +440,7 @@ class Layer {
   }
 
   Author& a_;
+  bool fused_;  // it is the fused FP8 layer
   DLDataType dtype_;
   Integers x_;
   Integers slots_;
