@@ -161,12 +161,7 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
     if (grads.preactivation || grads.w_down || grads.weights)
       differentiate(stage, layer, sorted, dgrad, grad_out.matrix(), grads.preactivation);
     weights_gradient.finish(stage, sorted, grad_out.matrix());
-    if (grads.b_down)
-      gemm::run(stage, {.kind = Kind::kBgrad,
-                        .groups = sorted.groups(),
-                        .slots = dgrad.slots,
-                        .a = tokens,
-                        .out = Operand::rows(grads.b_down.matrix())});
+    if (grads.b_down) gemm::run(stage, bgrad_of(sorted, dgrad.slots, tokens, grads.b_down));
     if (!grads.w_down) return;
     const Bands bands(stage, sorted);
     Problem wgrad = wgrad_of(layer, sorted, bands, grads.accumulate);

@@ -173,12 +173,7 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
     if (multiplies) gemm::run_by_recipe(stage, layer.recipe, dgrad);
     weights_gradient.finish(stage, sorted, grad_out.matrix());
     if (grads.w_down) gemm::run_by_recipe(stage, layer.recipe, wgrad);
-    if (grads.b_down)
-      gemm::run(stage, {.kind = Kind::kBgrad,
-                        .groups = sorted.groups(),
-                        .slots = dgrad.slots,
-                        .a = tokens,
-                        .out = Operand::rows(grads.b_down.matrix())});
+    if (grads.b_down) gemm::run(stage, bgrad_of(sorted, dgrad.slots, tokens, grads.b_down));
   });
 }
 
@@ -216,11 +211,7 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
       (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
       gemm::run_by_recipe(stage, recipe, wgrad);
     }
-    if (grads.b_up)
-      gemm::run(stage, {.kind = Kind::kBgrad,
-                        .groups = sorted.groups(),
-                        .a = grad,
-                        .out = Operand::rows(grads.b_up.matrix())});
+    if (grads.b_up) gemm::run(stage, bgrad_of(sorted, {}, grad, grads.b_up));
 
     Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
     dgrad.a = grad;

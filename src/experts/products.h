@@ -81,4 +81,14 @@ inline gemm::Problem product_of(gemm::Kind kind, const Layer& layer, const Sorte
   return product;
 }
 
+// A bias's gradient, from the gradient of the rows that it was added to.
+inline gemm::Problem bgrad_of(const SortedRows& sorted, const gemm::RowSlots& slots,
+                              const gemm::Operand& rows, const Tensor& out) {
+  return {.kind = gemm::Kind::kBgrad,
+          .groups = sorted.groups(),
+          .slots = slots,
+          .a = rows,
+          .out = gemm::Operand::rows(out.matrix())};
+}
+
 }  // namespace turnout::experts

@@ -34,7 +34,7 @@ struct RunPair {
   TURNOUT_HOST_DEVICE RunPair deinterleaved() const {
     RunPair runs;
     TURNOUT_UNROLL
-    for (int i = 0; i < 8; ++i) {
+    for (int64_t i = 0; i < 8; ++i) {
       const uint32_t* words = (i < 4 ? first : second).words + i % 4 * 2;
       runs.first.words[i] = quant::lows_of(words[0], words[1]);
       runs.second.words[i] = quant::highs_of(words[0], words[1]);
@@ -45,7 +45,7 @@ struct RunPair {
   TURNOUT_HOST_DEVICE RunPair interleaved() const {
     RunPair runs;
     TURNOUT_UNROLL
-    for (int i = 0; i < 8; ++i) {
+    for (int64_t i = 0; i < 8; ++i) {
       uint32_t* words = (i < 4 ? runs.first : runs.second).words + i % 4 * 2;
       words[0] = quant::lows_of(first.words[i], second.words[i]);
       words[1] = quant::highs_of(first.words[i], second.words[i]);

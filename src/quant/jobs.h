@@ -48,7 +48,9 @@ struct QuantizeJob {
   // are aligned to 16 bytes, and may be written up to the next multiple of those.
   MatrixStack rounded;
 
-  TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const { return static_cast<uint32_t>(order[row]) / k; }
+  TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const {
+    return static_cast<int32_t>(static_cast<uint32_t>(order[row]) / k);
+  }
 
   // The tile's part of `rounded`.
   TURNOUT_HOST_DEVICE Matrix rounded_tile(const Tile& tile) const {

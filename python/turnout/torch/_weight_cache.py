@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
 
 def _sample(w: Tensor) -> Tensor:
     """A view of a grid of each matrix's elements, as bits. Odd steps meet both gates and interleaved ups."""
-    steps = [slice(None, None, math.ceil(length / _SAMPLED_SIDE) | 1) for length in w.shape[-2:]]
+    steps: list[Any] = [slice(None, None, math.ceil(length / _SAMPLED_SIDE) | 1) for length in w.shape[-2:]]
     return w.detach()[(..., *steps)].view(getattr(torch, f"int{8 * w.itemsize}"))
 
 
