@@ -129,12 +129,15 @@ def first_use(passed, reason):
         multiply_and_compare()
         multiply_and_compare("mxfp8")
         assert (batched_gemm(x.view(160, 2, 64), w, recipe="mxfp8") == 64).all()
-        after = stand_in.grouped_calls()
         ids = torch.zeros(320, 1, dtype=torch.int32, device="cuda")
+        for recipe in (None, "mxfp8"):  # All six products of a layer.
+            leaves = [leaf.clone().requires_grad_() for leaf in (x, w, w[:, :32])]
+            experts(leaves[0], ids, x[:, :1], *leaves[1:], recipe=recipe).backward(x)
+        after = stand_in.grouped_calls()
         experts(x, ids, x[:, :1], w, w[:, :32], batch_invariant=True)
         turnout.force_portable()
         multiply_and_compare()
-    assert [b - a for a, b in zip(before, after, strict=True)] == ([2, 2] if passed == ALL_PATHS else [0, 0])
+    assert [b - a for a, b in zip(before, after, strict=True)] == ([8, 8] if passed == ALL_PATHS else [0, 0])
     assert stand_in.grouped_calls() == after
     said = [str(warning.message) for warning in caught if "cuBLASLt" in str(warning.message)]
     assert [reason in text for text in said] == ([True] if reason else []), said
