@@ -97,7 +97,7 @@ bool have_tables(const Problem& product) {
   return has_table(product.b.quantized) && has_table(product.second.b.quantized);
 }
 
-Params describe(const Problem& product) {
+Params describe(const Problem& product, int half_channels) {
   const quant::QuantizedTensor* up = product.second.b.quantized;
   const bool pairs = product.multiplies_pairs();
   const Half first{.codes = product.b.quantized->row.codes, .scales = place_scales(*product.b.quantized)};
@@ -111,16 +111,17 @@ Params describe(const Problem& product) {
       second.scales = place_scales(*up);
     }
   } else {
-    second.first_output = kHalfChannels;
+    second.first_output = half_channels;
   }
-  const int32_t tile_outputs = pairs ? kHalfChannels : kChannels;
+  const int32_t tile_outputs = pairs ? half_channels : 2 * half_channels;
   return {.groups = product.groups,
           .x = sorted_rows(product, product.a),
           .out = product.out.matrix(),
           .epilogue = product.epilogue,
           .adapter = product.adapter,
           .halves = {first, second},
-          .tile_outputs = tile_outputs,
+          .half_channels = half_channels,
+.tile_outputs = tile_outputs,
           .lines_per_output = pairs && product.epilogue.activation.interleaved ? 2 : 1,
           .tile_cols = static_cast<int32_t>(ceil_div<int64_t>(product.output_width(), tile_outputs)),
           .aligned = is_aligned(product) && have_tables(product)};

@@ -81,26 +81,25 @@ __device__ __forceinline__ void load_by_tma(const Launch& launch) {
   }
 }
 
-// A warp fills one box of every run.
+// A warp fills one box of every run, from rows that have whole steps. Rows that a tile lacks reach only
+// accumulators that are never stored.
 __device__ __forceinline__ void load_by_gather(const Launch& launch, int box) {
   const Params& params = launch.product;
   Stages stages(launch.step_terms);
   TileQueue tiles(params);
   for (Tile tile; (tile = next_tile(tiles)).steps != Tile::kNoMore;) {
-    const int runs = box * kBoxSide < tile.height ? launch.step_terms / kTileK : 0;
-    const BoxRows rows = BoxRows::slots(params, tile.m + box * kBoxSide, tile.end).tokens(params);
-    uint32_t tokens[kRowsPerLane];
-#pragma unroll
-    for (int i = 0; i < kRowsPerLane; ++i) tokens[i] = rows[i];
+    const int count = tile.height - box * kBoxSide;
+    const BoxRows tokens = BoxRows::slots(params, tile.m + box * kBoxSide, tile.end).tokens(params);
     for_each_step(launch, tile, stages, [&](int /*part*/, int /*step*/, int column) {
-#pragma unroll 1
-      for (int run = 0; run < runs; ++run) {
-        const BoxChunks chunks(params.gathered, column + run * kTileK);
-        const uint32_t token_limit = chunks.exist() ? INT32_MAX : 0;
+      const BoxChunks chunks(params.gathered, column);
 #pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i)
-          ptx::cp_async_or_zero(chunks.target(stages.rows(run) + box * kBoxBytes, i),
-                                chunks.source(tokens[i]), tokens[i] < token_limit);
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        if (i % 4 == 0 && 4 * i >= count) break;
+        const uint32_t token = tokens[i];
+        const auto* source = static_cast<const uint16_t*>(chunks.source(token));
+        const uint32_t target = chunks.target(stages.rows() + box * kBoxBytes, i);
+        ptx::cp_async_or_zero(target, source, token < INT32_MAX);
+        ptx::cp_async_or_zero_if(launch.step_terms > kTileK, target + kRowBytes, source + kTileK, token < INT32_MAX);
       }
       ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
     });

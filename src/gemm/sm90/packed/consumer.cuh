@@ -25,6 +25,7 @@ class Consumer {
       const Tile tile{uniform(job.tile.group), job.tile.first_row, uniform(job.tile.rows),
                       uniform(job.tile.col)};
       const int steps = uniform(job.steps);
+      if (8 * warp_ >= params.half_channels) return pass(steps);
       const LaneLines lines(params, tile, warp_);
       if (tile.rows <= kMinTileRows) {
         multiply<kMinTileRows>(params, tile, steps, lines);
@@ -105,6 +106,18 @@ class Consumer {
     ptx::mbarrier_arrive_if(lane_index() == 0, last_empty);
     finish_columns<T>(accumulators, columns, params.adapter, {tile.group, tile.first_row, tile.rows});
     hand_over(accumulators, lines.channel);
+  }
+
+  // For a warpgroup whose channels a tile does not use.
+  __device__ __forceinline__ void pass(int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps, advance()) {
+      ptx::mbarrier_wait(full_barrier(), stages_.phase());
+      ptx::mbarrier_arrive_if(lane_index() == 0, empty_barrier());
+    }
+    handed_.wait_for_last_phase(shared_memory().accumulators_empty);
+    handed_.arrive(shared_memory().accumulators_full);
+    handed_.advance();
   }
 
   template <int kWhich>

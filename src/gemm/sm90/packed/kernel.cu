@@ -60,6 +60,15 @@ int choose_tile_rows(const GroupTable& groups) {
   return tile_rows;
 }
 
+// One SM dequantizes far less than the memory delivers, so tiles that would leave most SMs idle are halved.
+int choose_half_channels(const Problem& product) {
+  const GroupTable& groups = product.groups;
+  const int64_t tiles =
+      min_of<int64_t>(groups.likely_rows(), groups.count) * ceil_div<int64_t>(product.product_width(), kChannels);
+  if (getenv("TN_H")) return atoi(getenv("TN_H"));  // KNOB
+  return 2 * tiles <= cuda::usable_sms() ? kHalfChannels / 2 : kHalfChannels;
+}
+
 // Drawing a tile takes longer than a short one does, so those are drawn in runs, as long as each block still
 // gets several.
 int choose_run_length(const Problem& product, const Params& params) {
@@ -106,10 +115,11 @@ void run(void* stream, const Problem& first) {
     const quant::QuantizedTensor* up = product->second.b.quantized;
     const MatrixStack codes = codes_in_pairs(*product->b.quantized);
     cuda::TensorMap(&maps)[2] = launch.maps[launch.product_count];
-    maps[0] = cuda::map_stack(codes);
-    maps[1] = up != nullptr ? cuda::map_stack(codes_in_pairs(*up)) : maps[0];
+    const int half_channels = choose_half_channels(*product);
+    maps[0] = cuda::map_stack(codes, half_channels);
+    maps[1] = up != nullptr ? cuda::map_stack(codes_in_pairs(*up), half_channels) : maps[0];
     launch.whole_lines[launch.product_count] = cuda::has_whole_lines(codes);
-    const Params& params = launch.products[launch.product_count] = describe(*product);
+    const Params& params = launch.products[launch.product_count] = describe(*product, half_channels);
     launch.run_lengths[launch.product_count] = choose_run_length(*product, params);
     launch.rounds_rows[launch.product_count] = product->rounds_rows;
     tiles += most_tiles(params, launch.tile_rows);

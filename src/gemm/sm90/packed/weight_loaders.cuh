@@ -11,16 +11,16 @@ __device__ __forceinline__ void load_codes(const Launch& launch, const Job& job,
   const Params& params = launch.products[job.product];
   // Interleaved gates and ups lie in a stage as they do in their weight.
   const int first_line = line_of(params, job.tile, 0, 0).index;
-  const int lines[2] = {first_line, params.lines_per_output == 2 ? first_line + kHalfChannels
+  const int lines[2] = {first_line, params.lines_per_output == 2 ? first_line + params.half_channels
                                                                  : line_of(params, job.tile, 1, 0).index};
   const bool reads_once = launch.whole_lines[job.product] && job.group_rows <= launch.tile_rows;
   const auto load_step = [&](int step) {
     Stage<Sizes>& stage = stage_at<Sizes>(launch, stages);
     const uint32_t full = stages.barrier(shared_memory().stage_full);
-    ptx::mbarrier_arrive_expect_tx(full, sizeof(stage.codes));
+    ptx::mbarrier_arrive_expect_tx(full, 2 * params.half_channels * kStepBytes);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t target = ptx::shared_address(stage.codes[half * kHalfChannels]);
+      const uint32_t target = ptx::shared_address(stage.codes[half * (params.lines_per_output == 2 ? params.half_channels : kHalfChannels)]);
       const int3 at{step * cuda::kBoxSide, lines[half], job.tile.group};
       if (reads_once) {
         ptx::tma_load_streaming(target, launch.maps[job.product][half], at, full);
