@@ -85,17 +85,19 @@ def _converted_int4(method: Any) -> Storage:
     return _int4(method, config.weight_bits, config.group_size, zero_point=zero_point, **_GPTQ_NAMES)
 
 
+_PACKED_MXFP4 = Storage("mxfp4", (1, 32), "weight_packed", gated_only=True)
 _METHODS: dict[str, Storage | Callable[[Any], Storage]] = {
     "UnquantizedFusedMoEMethod": Storage(),
     "Fp8MoEMethod": _fp8,
     "GptOssMxfp4MoEMethod": Storage("mxfp4", (1, 32), gated_only=True, pads=True),
     "Mxfp4MoEMethod": Storage("mxfp4", (1, 32), gated_only=True),
+    "PackedMxfp4MoEMethod": _PACKED_MXFP4,
     "ModelOptFp8MoEMethod": Storage("fp8"),
     "ModelOptMxFp8FusedMoE": Storage("mxfp8", (1, 32)),
     "ModelOptNvFp4FusedMoE": _modelopt_nvfp4,
     "CompressedTensorsW8A8Fp8MoEMethod": _compressed_fp8,
     "CompressedTensorsW8A8Mxfp8MoEMethod": Storage("mxfp8", (1, 32)),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": Storage("mxfp4", (1, 32), "weight_packed", gated_only=True),
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _PACKED_MXFP4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": Storage(
         "nvfp4", (1, 16), "weight_packed", divisor="weight_global_scale"
     ),

@@ -18,6 +18,7 @@ NAMES = {
     "settings": "vllm.envs:environment_variables",
     "platform": "vllm.platforms:current_platform",
     "current_config": "vllm.config:get_current_vllm_config",
+    "replace_parameter": "vllm.model_executor.utils:replace_parameter",
     "Layer": f"{_MOE}.routed_experts:RoutedExperts",
     "choose_method": f"{_MOE}.routed_experts:RoutedExperts._get_quant_method",
     "routing_tables": f"{_MOE}.routed_experts:RoutedExperts._expert_routing_tables",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from turnout._checkpoints.packing import pieces
 from turnout.torch import Quantized
+from turnout.vllm import _private
 
 Weight = Tensor | Quantized | tuple[Quantized, Quantized]
 PROJECTIONS = ("w13", "w2")  # Up, with the gates first unless they are interleaved, and down.
@@ -92,7 +93,8 @@ class Int4Storage(Storage):
         return (values.unflatten(-1, (-1, 8))[..., _AWQ_ORDER].flatten(-2) if self.is_awq else values).mT
 
     def _replace(self, layer: Any, name: str, values: Tensor) -> None:
-        getattr(layer, name).data = values.contiguous().mT if self.transposed else values.contiguous()
+        values = values.contiguous()
+        _private.replace_parameter(layer, name, values.mT if self.transposed else values)
 
     def after_loading(self, layer: Any) -> None:
         """Repacks what lies along `out`, in place of the parameter. A second call finds nothing to do."""

@@ -26,10 +26,9 @@ _SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-_QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH}
 _MODELS = {
-    "qwen3_moe": _QWEN | {"norm_topk_prob": True},
-    "qwen2_moe": _QWEN | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "norm_topk_prob": True},
+    "glm4_moe": {"n_routed_experts": EXPERTS, "moe_intermediate_size": WIDTH, "first_k_dense_replace": 0},
     # Three blocks, which two ranks cannot share evenly.
     "gpt_oss": {"num_local_experts": EXPERTS, "intermediate_size": 96, "sliding_window": 16},
 }
@@ -83,7 +82,7 @@ _AWQ = {
 }
 CASES = {
     "plain": Case(),
-    "shared_expert": Case(model="qwen2_moe"),
+    "shared_expert": Case(model="glm4_moe"),
     "gpt_oss": Case(model="gpt_oss"),
     "gpt_oss_mxfp4": Case("mxfp4", "gpt_oss", {"quant_method": "mxfp4"}, "gpt_oss"),
     "fp8_blocks": Case("fp8", "deepseek", _FP8 | {"weight_block_size": [128, 128]}),

@@ -11,7 +11,8 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    "VLLM_USE_AOT_COMPILE": "0",
+    "VLLM_CPU_CI_ENV": "1",  # Traces without Inductor.
     "VLLM_USE_TURNOUT": "1",
 }
 

@@ -1,6 +1,7 @@
 """vLLM's real engine in this process, and what it generates."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import tempfile
@@ -15,7 +16,7 @@ from . import on_cpu  # noqa: F401
 import vllm
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.models import gpt_oss, qwen2_moe, qwen3_moe
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from turnout.torch import experts
@@ -31,13 +32,15 @@ _INVARIANCE = "determinism" if importlib.util.find_spec("vllm.model_executor.det
 importlib.import_module(
     f"vllm.model_executor.{_INVARIANCE}.batch_invariant"
 ).init_batch_invariance = mock.Mock()
+EngineCore.shutdown = lambda _: None  # It would end the process group, which the next engine needs.
+gc.collect = lambda *_: 0  # Each engine would spend seconds in it.
 # vLLM would start a process to inspect each of these.
-for model in (gpt_oss.GptOssForCausalLM, qwen2_moe.Qwen2MoeForCausalLM, qwen3_moe.Qwen3MoeForCausalLM):
-    vllm.ModelRegistry.register_model(model.__name__, model)
+for name in ("GptOssForCausalLM", "Glm4MoeForCausalLM", "Qwen3MoeForCausalLM"):
+    vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
 
 
 @contextlib.contextmanager
-def _process_group():
+def process_group():
     """On a file store, since the one that vLLM would start listens on every address."""
     with contextlib.ExitStack() as stack:
         if not dist.is_initialized():
@@ -69,8 +72,10 @@ def engine(folder, compiled=False, **options):
         "max_logprobs": VOCABULARY,
         "seed": 0,
     }
+    if hasattr(vllm.config.KernelConfig, "enable_jit_warmup"):  # It would call each of the sampler's kernels.
+        defaults["kernel_config"] = {"enable_jit_warmup": False}
     stance = {"force_backend": "eager"} if compiled else {"stance": "force_eager"}
-    with _process_group(), torch.compiler.set_stance(**stance):
+    with process_group(), torch.compiler.set_stance(**stance):
         init_workspace_manager(torch.device("cpu"))  # The GPU's worker does this itself.
         yield vllm.LLM(str(folder), **defaults | options)
 

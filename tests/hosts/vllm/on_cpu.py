@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 
+from . import runner_ops
+
 
 def platform():
     """The entry point in on_cpu.dist-info."""
@@ -21,6 +23,9 @@ sys.modules |= {name: mock.MagicMock() for name in ("llguidance", "xgrammar")}
 
 from vllm import _custom_ops as ops  # noqa: E402
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator  # noqa: E402
+from vllm.platforms.cpu import CpuArchEnum, CpuPlatform  # noqa: E402
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend  # noqa: E402
+from vllm.v1.attention.backends.cpu_attn import ops as attention  # noqa: E402
 
 
 def _map_slots(starts, positions, table, slots, block):
@@ -68,8 +73,15 @@ def _sum_own_rows(self, rows, dim, sizes):
     return self.all_reduce(rows.clone()).split(sizes, dim)[self.rank_in_group]
 
 
+# On x86, later releases would ask for Triton.
+CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+CPUAttentionBackend.supports_batch_invariance = classmethod(lambda cls: True)
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _sum_own_rows
-ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache, ops.topk_softmax = _store, _attend, _top_k
+attention.cpu_attn_get_scheduler_metadata = lambda **_: None
+attention.cpu_attn_reshape_and_cache, attention.cpu_attention_with_kv_cache = _store, _attend
+ops.topk_softmax = _top_k
 torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
 torch.ops._C.init_cpu_memory_env = torch.ops._C.silu_and_mul = lambda *_: None  # Neither is needed.
+for name, function in vars(runner_ops).items():
+    if name.endswith("_cpu"):
+        setattr(torch.ops._C, name, function)

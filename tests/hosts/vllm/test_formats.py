@@ -59,9 +59,10 @@ def test_int4_through_the_method_for_odd_shapes(checkpoint, monkeypatch, case):
 @pytest.mark.parametrize("case", ["shared_expert", "gpt_oss_mxfp4"])
 def test_a_compiled_model(checkpoint, case):
     folder, reference = checkpoint(case)
-    with engine(folder, compiled=True) as llm, torch.profiler.profile() as profile:
-        generated = generate(llm)
-    assert error(generated, reference) < TOLERANCE
+    with engine(folder, compiled=True) as llm:
+        assert error(generate(llm), reference) < TOLERANCE
+        with torch.profiler.profile() as profile:
+            generate(llm)
     assert sum(event.name == "turnout::experts" for event in profile.events()) == LAYERS * STEPS
 
 

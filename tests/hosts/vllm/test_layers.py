@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import Batche
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 import turnout.vllm
-from turnout.vllm import _private
+from turnout.vllm import _formats, _private
 from turnout.vllm._method import Method
 
 NUMBERS = itertools.count()
@@ -147,7 +147,6 @@ REFUSED = {
     "gated activations only": lambda: quantization("fp8_tensor") | {"activation": "relu2_no_mul"},
     "gates are interleaved": lambda: quantization("fp8_tensor") | {"activation": "swigluoai"},
     "got 8 bits": lambda: quantization("gptq", bits=8, modules_in_block_to_quantize=["experts"]),
-    "does not read the weights of": lambda: {"quant_config": get_quantization_config("experts_int8")()},
 }
 
 
@@ -170,7 +169,7 @@ def test_a_layer_that_turnout_cannot_take_stays_with_vllm(config, log, reason):
     ("reason", "part", "name", "value"),
     [
         ("--moe-backend asks for triton", "kernel_config", "moe_backend", "triton"),
-        ("LoRA", "", "lora_config", mock.Mock()),
+        ("LoRA", "", "lora_config", vllm.config.LoRAConfig()),
         ("elastic", "parallel_config", "enable_elastic_ep", True),
     ],
 )
@@ -179,6 +178,11 @@ def test_so_does_each_layer_of_an_engine_that_needs_vllms_kernels(
 ):
     monkeypatch.setattr(getattr(config, part, config), name, value)
     assert_stays(log, reason)
+
+
+def test_so_does_a_layer_in_another_format(config, log, monkeypatch):
+    monkeypatch.delitem(_formats._METHODS, "UnquantizedFusedMoEMethod")
+    assert_stays(log, "does not read the weights of UnquantizedFusedMoEMethod")
 
 
 def test_vllm_has_every_name_that_turnout_uses():

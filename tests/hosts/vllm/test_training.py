@@ -27,7 +27,7 @@ def test_weights_that_are_written_in_place_are_used_at_once(checkpoint, tmp_path
         assert addresses(llm) == before
 
 
-@pytest.mark.parametrize("case", ["plain", "fp8_blocks", "compressed_int4_zero_points", "awq"])
+@pytest.mark.parametrize("case", ["plain", "fp8_blocks", "compressed_int4_zero_points", "gptq", "awq"])
 def test_reloaded_weights_keep_the_addresses_that_cuda_graphs_hold(checkpoint, tmp_path, case):
     (folder, _), (trained, new) = checkpoint(case), write(tmp_path, case, seed=1)
     with engine(folder) as llm:
