@@ -1,6 +1,6 @@
 """The cards that we do not have, as far as the host's side of the library can tell.
 
-tests/stand_in/simulated_gpus.cpp is the library on a machine with one of each. A process preloads it.
+tests/stand_in/simulated_gpus.cpp is the library on a machine that has them. A process preloads it.
 """
 
 import ctypes
@@ -21,13 +21,19 @@ from turnout import _C
 
 SIMULATED = stand_in.LIBRARY.with_name("libturnout_simulated.so")
 CARDS = [80, 86, 89, 90, 100, 120]
+# Some choices depend on whether a machine has only Hoppers, or has a B200.
+MACHINES = [[80, 86, 89, 120], [90], [100]]
 
 pytestmark = pytest.mark.skipif(not SIMULATED.exists(), reason="needs a build with CUDA and TURNOUT_TESTS")
 
 
-def simulate(*arguments, **variables):
+def simulate(*arguments, cards=CARDS, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TURNOUT_")}
-    environment |= {"LD_PRELOAD": str(SIMULATED), "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {
+        "LD_PRELOAD": str(SIMULATED),
+        "CUDA_VISIBLE_DEVICES": "",
+        "SIMULATED_CARDS": " ".join(map(str, cards)),
+    }
     environment |= {"TURNOUT_CUBLASLT_LIBRARY": str(stand_in.LIBRARY), **variables}
     command = [sys.executable, *arguments]
     root = Path(__file__).parents[2]
@@ -45,9 +51,11 @@ class OnEveryCard:
 
     def __call__(self, *more, **fields):
         try:
-            for gpu in range(len(CARDS)):
+            for gpu, card in enumerate(os.environ["SIMULATED_CARDS"].split()):
                 self.library.simulate_tensors_on(gpu)
-                self.operation(*more, **fields)
+                for portable in (True, False) if card == "90" else (False,):
+                    _C.force_portable(portable)
+                    self.operation(*more, **fields)
         finally:
             self.library.simulate_tensors_on(-1)
         self.operation(*more, **fields)
@@ -107,7 +115,8 @@ def machine_code():
 
 @pytest.fixture(scope="module")
 def launches():
-    lines = simulate("-c", f"from {__name__} import print_launches; print_launches()").stdout.splitlines()
+    program = f"from {__name__} import print_launches; print_launches()"
+    lines = [line for cards in MACHINES for line in simulate("-c", program, cards=cards).stdout.splitlines()]
     return [
         (int(card), int(limit), name, int(dynamic)) for card, limit, name, dynamic in map(str.split, lines)
     ]

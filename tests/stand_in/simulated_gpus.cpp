@@ -1,16 +1,20 @@
-// The library on a machine that has one GPU of each kind, whose kernels do nothing. The linker sends the
-// runtime's functions here. It records the most shared memory that each kernel is launched with on each card.
+// The library on simulated GPUs, whose kernels do nothing. The linker sends the runtime's functions here. It
+// records the most shared memory that each kernel is launched with on each card.
 //
-// With SIMULATED_DRIVER set to a CUDA release, such as 12080, the driver is too old.
+// SIMULATED_CARDS lists the machine's, as in "80 90". With SIMULATED_DRIVER set to a CUDA release, such as
+// 12080, the driver is too old.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <iterator>
 #include <map>
+#include <sstream>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "core/call.h"
 
@@ -24,6 +28,20 @@ struct Gpu {
 
 constexpr std::array kGpus{Gpu{80, 108, 163}, Gpu{86, 84, 99},    Gpu{89, 142, 99},
                            Gpu{90, 132, 227}, Gpu{100, 148, 227}, Gpu{120, 170, 99}};
+
+const std::vector<Gpu>& gpus() {
+  static const std::vector<Gpu> present = [] {
+    std::vector<Gpu> found;
+    const char* cards = std::getenv("SIMULATED_CARDS");
+    std::istringstream text(cards != nullptr ? cards : "");
+    for (int card = 0; text >> card;) {
+      std::ranges::copy_if(kGpus, std::back_inserter(found),
+                           [&](const Gpu& gpu) { return gpu.compute_capability == card; });
+    }
+    return found;
+  }();
+  return present;
+}
 
 int current = 0;
 int tensors_on = -1;
@@ -57,7 +75,7 @@ const char* simulated_launches() {
   static std::string text;
   text.clear();
   for (const auto& [key, bytes] : most_shared_bytes) {
-    const Gpu& gpu = kGpus.at(key.first);
+    const Gpu& gpu = gpus().at(key.first);
     text += std::to_string(gpu.compute_capability) + " " + std::to_string(gpu.shared_kib << 10) + " " +
             key.second + " " + std::to_string(bytes) + "\n";
   }
@@ -84,7 +102,7 @@ cudaError_t __wrap_cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t __wrap_cudaGetDeviceCount(int* count) {
-  *count = kGpus.size();
+  *count = static_cast<int>(gpus().size());
   return std::getenv("SIMULATED_DRIVER") != nullptr ? cudaErrorInsufficientDriver : cudaSuccess;
 }
 
@@ -100,7 +118,7 @@ cudaError_t __wrap_cudaSetDevice(int device) {
 }
 
 cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
-  const Gpu& gpu = kGpus.at(device);
+  const Gpu& gpu = gpus().at(device);
   const std::map<cudaDeviceAttr, int> values{{cudaDevAttrComputeCapabilityMajor, gpu.compute_capability / 10},
                                              {cudaDevAttrComputeCapabilityMinor, gpu.compute_capability % 10},
                                              {cudaDevAttrMultiProcessorCount, gpu.sms},
