@@ -181,7 +181,7 @@ def accumulated_gradients(device):
 
 
 def quantized_operands(device):
-    """Few rows take low tiles. More take Hopper's large ones, or elsewhere have the weights dequantized first."""
+    """Few rows take low tiles. More take Hopper's large ones, or elsewhere get dequantized weights."""
     for format, (tokens, width) in itertools.product(FORMATS, [(3, 256), (20, 131), (90, 256), (600, 256)]):
         run = functools.partial(check, device=device, tokens=tokens, width=width, inner=136, experts=2, k=1)
         run("grouped_gemm-weight", options={"format": format})
@@ -252,6 +252,11 @@ def fused_fp8(device):
             got = differentiate(experts, layer, layer["x"], recipe=recipe)
         want = differentiate(experts, layer, layer["x"])
         assert all(relative_error(got[name], want[name]) < 0.15 for name in want)
+    # Few rows are rounded as they are loaded, or in a step of their own where no kernel does that.
+    layer = random_layer(device, tokens=3, d=256, n=128, experts=2)
+    layer |= {name: quantize_weight(layer[name], **FORMATS["fp8 128x128"]) for name in ("w_up", "w_down")}
+    with torch.no_grad(), filled_with_nan(True):
+        assert relative_error(experts(**layer, recipe="fp8_block"), experts(**layer)) < 0.15
 
 
 def sorted_rows(device):
