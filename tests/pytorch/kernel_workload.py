@@ -285,6 +285,7 @@ def adapters(device):
             dtype=dtype,
             options={"rank": rank},
         )
+    check("experts-lora", device, tokens=150, k=2, experts=2, inner=904)  # That pass leaves a sorted copy.
     for options in ({"gates": "interleaved", "rank": 24}, {"activation": "gelu", "weight_inputs": True}):
         with limited(sms=4):
             check("experts-lora", device, tokens=400, width=264, inner=136, experts=2, options=options)

@@ -136,7 +136,7 @@ def test_awkward_shapes(device, tokens, d, n, count, k):
     check(layer, random_adapters(layer, 5))
 
 
-@pytest.mark.parametrize(("n", "rank"), [(712, 16), (1096, 96)])
+@pytest.mark.parametrize(("n", "rank"), [(392, 16), (1096, 16), (712, 96)])
 def test_wide_tiles_in_clusters(gpu, n, rank):
     """Rows are gathered beside the narrower experts, and copied beside the wider."""
     layer = random_layer(gpu, tokens=3000, d=1160, n=n, experts=6, bias=True)
@@ -219,6 +219,17 @@ def test_packed_weights(device, format, tokens, pair):
     grad_out = torch.randn_like(layer["x"])
     want = differentiate(merged, layer, grad_out, dtype=torch.float64, stored_as=torch.bfloat16, **values)
     compare(differentiate(adapted, layer, grad_out, **packed), want, torch.bfloat16)
+
+
+def test_dequantized_weights_meet_their_own_adapters(device):
+    """test_quantized_gemm.py runs this again with the weights dequantized a few at a time."""
+    layer = random_layer(device, torch.float16, tokens=90, d=256, n=128, experts=7)
+    layer |= random_adapters(layer, 16)
+    packed = {name: quantize_weight(layer.pop(name), format="mxfp4") for name in ("w_up", "w_down")}
+    values = {name: w.dequantize(torch.float16).double() for name, w in packed.items()}
+    grad_out = torch.randn_like(layer["x"])
+    want = differentiate(merged, layer, grad_out, dtype=torch.float64, stored_as=torch.float16, **values)
+    compare(differentiate(adapted, layer, grad_out, **packed), want, torch.float16)
 
 
 def test_a_scale_of_zero_changes_nothing(device):

@@ -284,6 +284,7 @@ def test_weights_are_widened_in_batches(backend):
         f"{folder}/test_quantized_experts.py::test_gate_and_up",
         f"{folder}/test_recipes.py::test_three_passes",
         f"{folder}/test_weight_formats.py::test_a_layer_follows_its_dequantized_weights",
+        f"{folder}/test_lora.py::test_dequantized_weights_meet_their_own_adapters",
     ]
     command = [
         sys.executable,
