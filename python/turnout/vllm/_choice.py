@@ -12,7 +12,7 @@ from turnout.vllm import _private
 from turnout.vllm._activations import activation_options
 from turnout.vllm._formats import Unsupported, storage_of
 from turnout.vllm._method import make_method
-from turnout.vllm._storage import Storage
+from turnout.vllm._storage import GptOssStorage, Storage
 
 _log = logging.getLogger(_private.LOGGER)
 
@@ -54,7 +54,7 @@ def _check_weights(moe: Any, storage: Storage, options: dict[str, Any]) -> None:
     if storage.transposed and moe.moe_parallel_config.enable_eplb:
         raise Unsupported("vLLM's load balancer cannot move weights with turnout's strides")
     sizes = moe.hidden_dim, moe.intermediate_size_per_partition
-    if not storage.pads and any(size % storage.block_length for size in sizes):
+    if not isinstance(storage, GptOssStorage) and any(size % storage.block_length for size in sizes):
         raise Unsupported(f"its widths on this rank, {sizes}, are not whole blocks of {storage.block_length}")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from turnout.vllm._storage import Int4Storage, Storage
+from turnout.vllm._storage import GptOssStorage, Int4Storage, Storage
 
 
 class Unsupported(Exception):
@@ -34,6 +34,12 @@ def _modelopt_nvfp4(method: Any) -> Storage:
     if method.quant_config.group_size != 16:
         raise Unsupported(f"turnout takes NVFP4 blocks of 16, and these are {method.quant_config.group_size}")
     return Storage("nvfp4", (1, 16), multiplier="weight_scale_2")
+
+
+def _gpt_oss(method: Any) -> Storage:
+    """Other models use this method too, with vLLM's general loader."""
+    is_gpt_oss = method.moe.activation.value == "swigluoai" and method.moe.has_bias
+    return (GptOssStorage if is_gpt_oss else Storage)("mxfp4", (1, 32), gated_only=True)
 
 
 def _int4(method: Any, bits: int, group: int | None, reordered: bool = False, **fields: Any) -> Storage:
@@ -89,7 +95,7 @@ _PACKED_MXFP4 = Storage("mxfp4", (1, 32), "weight_packed", gated_only=True)
 _METHODS: dict[str, Storage | Callable[[Any], Storage]] = {
     "UnquantizedFusedMoEMethod": Storage(),
     "Fp8MoEMethod": _fp8,
-    "GptOssMxfp4MoEMethod": Storage("mxfp4", (1, 32), gated_only=True, pads=True),
+    "GptOssMxfp4MoEMethod": _gpt_oss,
     "Mxfp4MoEMethod": Storage("mxfp4", (1, 32), gated_only=True),
     "PackedMxfp4MoEMethod": _PACKED_MXFP4,
     "ModelOptFp8MoEMethod": Storage("fp8"),

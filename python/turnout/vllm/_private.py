@@ -38,6 +38,7 @@ NAMES = {
     "register_loader": "vllm.model_executor.model_loader:register_model_loader",
 }
 
+LOADED_BIASES = "_loaded_expert_biases"  # Of a layer, in later releases: the names that a checkpoint has.
 MODELS = "vllm.model_executor.models"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 _COMPRESSED = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"

@@ -34,7 +34,6 @@ class Storage:
     zero_point: str | None = None
     transposed: bool = False  # The parameters are [experts, in, out].
     gated_only: bool = False  # vLLM allocates two halves, whatever the activation.
-    pads: bool = False  # vLLM's loader gives each rank whole blocks, and leaves zeros after them.
 
     @property
     def block_length(self) -> int:
@@ -72,6 +71,19 @@ class Storage:
         return Quantized.from_parts(self.format, data, scale, block=self.block, batch_dim=0, **more).mT
 
 
+class GptOssStorage(Storage):
+    """GPT-OSS's loader deals out whole blocks of the width, so the last ranks may have some to spare."""
+
+    def after_loading(self, layer: Any) -> None:
+        """No loader writes the spare blocks, and a reload leaves garbage in them."""
+        moe, blocks = layer.moe_config, layer.w2_weight_scale.shape[-1]
+        own = max(moe.intermediate_size // self.block_length - moe.tp_rank * blocks, 0)
+        for name in ("w13_weight", "w13_weight_scale", "w13_bias"):
+            getattr(layer, name).data[:, 2 * own * self.block_length :] = 0
+        layer.w2_weight.data[..., own * self.block_length // 2 :] = 0
+        layer.w2_weight_scale.data[..., own:] = 0
+
+
 @dataclass(frozen=True)
 class Int4Storage(Storage):
     """Codes and zero points come packed in words. The latter, and AWQ's codes, are packed along `out`."""
@@ -99,6 +111,10 @@ class Int4Storage(Storage):
     def after_loading(self, layer: Any) -> None:
         """Repacks what lies along `out`, in place of the parameter. A second call finds nothing to do."""
         for projection in PROJECTIONS:
+            # GPTQ's method makes biases in case the checkpoint has any. After a reload they hold garbage.
+            bias = f"{projection}_bias"
+            if not layer.moe_config.has_bias and bias not in getattr(layer, _private.LOADED_BIASES, ()):
+                layer.register_parameter(bias, None)
             data, scale = (self._part(layer, projection, name) for name in (self.data, self.scale))
             if self.is_awq and data.dtype == torch.int32:
                 codes = [values[:, ::2] | values[:, 1::2] << 4 for values in map(self._unpack, data)]

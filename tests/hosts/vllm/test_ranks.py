@@ -1,11 +1,12 @@
 """Engines of two ranks."""
 
 import pytest
+import torch
 
 from tests.pytorch.ranks import Ranks
 
-from .checkpoints import EXPERTS, LAYERS
-from .engines import PROMPTS, STEPS, TOLERANCE, engine, error, generate, layers_of, watch_turnout
+from .checkpoints import EXPERTS, LAYERS, write
+from .engines import PROMPTS, STEPS, TOLERANCE, engine, error, generate, layers_of, routed_rows, watch_turnout
 
 SHARDINGS = {
     "tensor": {"tensor_parallel_size": 2},
@@ -50,3 +51,18 @@ def test_two_ranks_match_transformers(ranks, checkpoint, sharding, case):
         assert experts == (EXPERTS // 2 if "enable_expert_parallel" in options else EXPERTS)
         assert exchanges_rows == ("data_parallel_size" in options)
         assert calls >= LAYERS * STEPS
+
+
+def partial_sums(device, folder, trained=None):
+    with engine(folder, **SHARDINGS["tensor"]) as llm:
+        if trained:
+            llm.collective_rpc("reload_weights", kwargs={"weights_path": str(trained)})
+        torch.manual_seed(0)
+        return layers_of(llm)[0].forward_modular(*routed_rows(8)).tolist()
+
+
+@pytest.mark.parametrize("case", ["gpt_oss_mxfp4", "gptq"])
+def test_a_reload_leaves_no_garbage_where_the_checkpoint_has_nothing(ranks, checkpoint, tmp_path, case):
+    """These ranks poison new memory. One has a spare block of GPT-OSS, and GPTQ may have unused biases."""
+    old, new = checkpoint(case).folder, write(tmp_path, case, seed=1).folder
+    assert ranks.run(partial_sums, old, new) == ranks.run(partial_sums, new)
