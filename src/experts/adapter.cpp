@@ -37,9 +37,14 @@ bool AdapterSteps::can_copy(const Queue& queue) const {
                                                   product_.a.matrix().cols, adapter_.padded_rank());
 }
 
+// Measured on an H100. Packed weights' kernels gain nothing from a copy.
 bool AdapterSteps::copy_pays(const Queue& queue) const {
-  const int64_t kWidestGathering = getenv("LORA_WIDEST") ? atoi(getenv("LORA_WIDEST")) : 1 << 20;  // KNOB
-  return product_.a.gathered && product_.product_width() > kWidestGathering && can_copy(queue);
+  constexpr int64_t kWidestGathering = 1024;
+  constexpr int64_t kMostGatheredRows = 256;  // in the mean of a group
+  const gemm::GroupTable& groups = product_.groups;
+  return product_.a.gathered && product_.b.quantized == nullptr &&
+         product_.product_width() > kWidestGathering &&
+         groups.likely_rows() > kMostGatheredRows * groups.count && can_copy(queue);
 }
 
 // The pass over the product's `a`. `factor` is optional.

@@ -136,7 +136,7 @@ def test_awkward_shapes(device, tokens, d, n, count, k):
     check(layer, random_adapters(layer, 5))
 
 
-@pytest.mark.parametrize(("n", "rank"), [(392, 16), (1096, 16), (712, 96)])
+@pytest.mark.parametrize(("n", "rank"), [(392, 16), (712, 16), (1096, 32), (712, 96)])
 def test_wide_tiles_in_clusters(gpu, n, rank):
     """Rows are gathered beside the narrower experts, and copied beside the wider."""
     layer = random_layer(gpu, tokens=3000, d=1160, n=n, experts=6, bias=True)

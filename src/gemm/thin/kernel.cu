@@ -204,8 +204,8 @@ __global__ void __launch_bounds__(kThreads, 2) multiply_thin(const __grid_consta
   auto& shared = *reinterpret_cast<SharedMemory*>(dynamic_shared);
   const int rank_steps = pass.rank / kRankStep;
   const int place = blockIdx.x / rank_steps;
-  const int index = pass.by_slices ? place % pass.parts() : place / pass.slices();
-  const int slice = pass.by_slices ? place / pass.parts() : place % pass.slices();
+  const int index = pass.gathered ? place % pass.parts() : place / pass.slices();
+  const int slice = pass.gathered ? place / pass.parts() : place % pass.slices();
   ptx::await_previous_kernel();
   const Part part = find_part(pass, index, shared);
   if (part.rows == 0) return;

@@ -9,7 +9,7 @@
 namespace turnout::gemm::thin {
 
 inline constexpr int kSliceColumns = 512;  // that a block reads
-inline constexpr int kMostPartRows = 2048;
+inline constexpr int kMostPartRows = 640;
 
 // A group's parts have consecutive indices. Some indices between two groups' belong to neither.
 struct PartRange {
@@ -23,7 +23,6 @@ struct Pass {
   Matrix wide;
   bool is_aligned;  // its rows are, and lie less than 2^32 bytes apart
   bool gathered;
-  bool by_slices;
   bool activates;
   Activation activation;
   MatrixStack factor;

@@ -6,19 +6,19 @@
 namespace turnout::gemm::thin {
 namespace {
 
-int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }  // KNOB
-
-// A block reads its rows once for each kRankStep of the rank, and so do the partial sums grow.
+// The rows are read once for each kRankStep of the rank. Beyond this, an H100 is faster with ordinary
+// products.
 constexpr int64_t kMostRankInOnePass = 32;
 constexpr int64_t kVector = 8;
 
 // Short parts fill the card evenly. But each part of a gradient costs as much memory traffic as 64 rows do.
+// On an H100, the two balance at 640 rows.
 int32_t rows_in_part(const Pass& pass) {
   constexpr int64_t kLeastRows = 256;
-  const int64_t kEnoughBlocks = knob("LORA_BLOCKS", 256);  // KNOB
-  if (!pass.thin) return knob("LORA_ROWS", kLeastRows);    // KNOB
-  return static_cast<int32_t>(clamp<int64_t>(pass.groups.likely_rows() * pass.slices() / kEnoughBlocks,
-                                             kLeastRows, knob("LORA_MOST", 1280)));  // KNOB
+  constexpr int64_t kEnoughBlocks = 256;
+  if (!pass.thin) return kLeastRows;
+  return static_cast<int32_t>(
+      clamp<int64_t>(pass.groups.likely_rows() * pass.slices() / kEnoughBlocks, kLeastRows, kMostPartRows));
 }
 
 void sum_parts(const Stage& stage, const MatrixStack& parts, const PartRange* of_groups,
@@ -34,7 +34,6 @@ void run_in_one_pass(Stage stage, const Products& products) {
       .wide = products.wide.matrix(),
       .is_aligned = products.wide.matrix().rows_aligned() && products.wide.matrix().row_stride <= INT32_MAX,
       .gathered = products.wide.gathered,
-      .by_slices = knob("LORA_ORDER", products.wide.gathered) != 0,  // KNOB
       .activates = products.activation.has_value(),
       .activation = products.activation.value_or(Activation{}),
       .factor = products.factor,
@@ -101,7 +100,6 @@ MatrixStack pack(Stage& stage, const MatrixStack& values, float scale, DType dty
 }
 
 bool takes_one_pass(const Queue& queue, const GroupTable& groups, DType dtype, int64_t width, int64_t rank) {
-  if (getenv("LORA_RANK")) return queue.on_gpu && rank <= knob("LORA_RANK", 0);  // KNOB
   return queue.on_gpu && size_of(dtype) == 2 && rank <= kMostRankInOnePass && groups.rows > 0 &&
          groups.count > 0 && width > 0 && width % kVector == 0;
 }
