@@ -58,7 +58,7 @@ void adapt_and_copy(Stage& stage, const SortedRows& sorted, Problem& product, Ad
   const bool at_once = copies && adapter.can_copy(stage.queue());
   if (at_once) adapter.copy_to(room = room_for_copy(stage, sorted, product.a, room));
   steps();
-  if (copies && product.a.gathered)
+  if (copies && product.a.gathered && !gemm::gathers_freely(stage, product))
     product.a = sorted.copy(stage, product.a, room_for_copy(stage, sorted, product.a, room), false);
 }
 
@@ -206,7 +206,8 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
         return out ? Operand{out.stack().transposed().columns(first, count).transposed()} : Operand{};
       };
       wgrad.a = sorted.tokens(layer.x.matrix().columns(first, count));
-      if (copies) wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
+      if (layer.weighs_inputs() || (copies && !gemm::gathers_freely(stage, wgrad)))
+        wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
       wgrad.out = part_of(grads.w_gate);
       (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
       gemm::run_by_recipe(stage, recipe, wgrad);

@@ -197,12 +197,21 @@ bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (queue.on_gpu && expects_large_tiles(product))
     return product.kind == Kind::kFprop && knob("TN_G", 1) != 0;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
-  if (std::getenv("SM80_GATHER") != nullptr) return true;  // KNOB
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
   if (product.kind == Kind::kWgrad)
     return (product.b.gathered ? product.a : product.b).matrix().cols <= kWidestGatheringWgrad;
   return product.product_width() <=
          (product.kind == Kind::kFprop ? kWidestGatheringFprop : kWidestGatheringDgrad);
+}
+
+bool gathers_freely(const Stage& stage, const Problem& product) {
+  if (!stage.runs() || !stage.queue().on_gpu || product.by_recipe || product.has_quantized_operand() ||
+      !product.a.matrix().rows_aligned())
+    return false;
+  const Card card = current_card(stage.queue());
+  return std::ranges::all_of(kBackends, [&](const Backend& backend) {
+    return !backend.runs_on(card) || backend.takes == sm80::takes;
+  });
 }
 
 bool gathers_codes(const Stage& stage, const Problem& product) {

@@ -49,6 +49,10 @@ bool gathers_in_loader(const Queue& queue, const Problem& product);
 // The same for gathered FP8 codes, which only some cards take. Give either answer the same scratch.
 bool gathers_codes(const Stage& stage, const Problem& product);
 
+// Whether a sorted copy of `a` that has its scratch can be left out after all. It can where only the portable
+// kernels run, which gather rows as fast as they load them in order.
+bool gathers_freely(const Stage& stage, const Problem& product);
+
 // Whether "fp8_block" is to leave FP8 weights packed, and set Problem::rounds_rows.
 bool rounds_rows_in_loader(const Queue& queue, const GroupTable& groups);
 

@@ -112,21 +112,6 @@ struct StagedRows {
   }
 };
 
-// Calls finish(StagedRows, first row in the tile, rows) until the tile is done.
-template <typename U, typename T, typename Shape, typename Finish>
-__device__ __forceinline__ void for_each_staging(const Tile& tile, const Accumulators<T, Shape>& accumulators,
-                                                 Finish&& finish) {
-  using Staged = StagedRows<U, Shape>;
-  Staged& staged = Staged::in_last_stage();
-#pragma unroll 1
-  for (int first = 0; first < tile.rows; first += Staged::kRows) {
-    if (first > 0) sync_block();  // the rows before have been read
-    staged.fill(accumulators, first);
-    sync_block();
-    finish(staged, first, min(tile.rows - first, Staged::kRows));
-  }
-}
-
 // The threads that share a row of the tile each take an octet of its `width` output columns.
 __device__ __forceinline__ int column_in_tile(int width) { return own_thread() * kOctet & (width - 1); }
 
@@ -137,13 +122,20 @@ __device__ __forceinline__ void for_each_row(const Tile& tile, const Sums& accum
                                              Finish&& finish) {
   const int shift = __ffs(width / kOctet) - 1;
   const int own = own_thread() >> shift;
-  for_each_staging<U>(tile, accumulators, [&](const auto& staged, int first, int rows) {
+  using Staged = StagedRows<U, typename Sums::Shape>;
+  Staged& staged = Staged::in_last_stage();
+#pragma unroll 1
+  for (int first = 0; first < tile.rows; first += Staged::kRows) {
+    if (first > 0) sync_block();  // the rows before have been read
+    staged.fill(accumulators, first);
+    sync_block();
+    const int rows = min(tile.rows - first, Staged::kRows);
 #pragma unroll 1
     for (int done = 0; done < rows; done += kTileThreads >> shift) {
       const int row = done + own;
       finish(first + row, row < rows, [&](int col) { return staged.octet(row, col).floats(); });
     }
-  });
+  }
 }
 
 // Has L2 fetch columns of the tile's rows, if they are contiguous.
@@ -161,8 +153,8 @@ __device__ __forceinline__ void prefetch_rows(const Matrix& matrix, const Tile& 
 // `out` has the type U, of 16 bits, and consists of aligned octets. Each warp stages its own results, 16 rows
 // at a time, and waits for no other.
 template <typename U, typename T, typename Shape>
-__device__ __forceinline__ void store_by_warps(const Matrix& out, const Tile& tile,
-                                               const Accumulators<T, Shape>& accumulators) {
+__device__ __forceinline__ void store_halves(const Matrix& out, const Tile& tile,
+                                             const Accumulators<T, Shape>& accumulators) {
   constexpr int kRowLanes = Shape::kWarpCols / kOctet;
   constexpr int kRowStep = kWarpSize / kRowLanes;
   using Staged = U[2][16][Shape::kWarpCols + kOctet];  // padded against bank conflicts
@@ -189,48 +181,19 @@ __device__ __forceinline__ void store_by_warps(const Matrix& out, const Tile& ti
 #pragma unroll
     for (int done = 0; done < 16; done += kRowStep, target += kRowStep * out.row_stride) {
       const uint4 octet = *reinterpret_cast<const uint4*>(&staged[i % 2][done + own_row][own_col]);
-      if (Shape::kKnob & 8)
-        ptx::st_streaming_if(16 * i + done < rows, target, octet);
-      else  // KNOB
-        if (16 * i + done < rows) *reinterpret_cast<uint4*>(target) = octet;
+      if (16 * i + done < rows) *reinterpret_cast<uint4*>(target) = octet;
     }
   }
-}
-
-// `out` has the type U and consists of aligned octets.
-template <typename U, typename T, typename Shape>
-__device__ __forceinline__ void store_octets(const Matrix& out, const Tile& tile,
-                                             const Accumulators<T, Shape>& accumulators) {
-  if constexpr ((Shape::kKnob & 4) != 0 && sizeof(U) == 2)
-    return store_by_warps<U>(out, tile, accumulators);  // KNOB
-  constexpr int kRowThreads = Shape::kCols / kOctet;
-  constexpr int kRowStep = kTileThreads / kRowThreads;
-  const int own_row = own_thread() / kRowThreads;
-  const int own_col = column_in_tile(Shape::kCols);
-  const bool exists = tile.first_line + own_col < out.cols;
-  U* target = out.at<U>(tile.first_row + own_row, tile.first_line + own_col);
-  for_each_staging<U>(tile, accumulators, [&](const auto& staged, int /*first*/, int rows) {
-    constexpr int kCount = StagedRows<U, Shape>::kRows / kRowStep;
-    Octet<U> octets[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) octets[i] = staged.octet(own_row + i * kRowStep, own_col);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, target += kRowStep * out.row_stride) {
-#pragma unroll
-      for (int v = 0; v < Octet<U>::kVectors; ++v) {
-        if (exists && own_row + i * kRowStep < rows)
-          reinterpret_cast<uint4*>(target)[v] = octets[i].vectors[v];
-      }
-    }
-  });
 }
 
 // `out` may have any float type, of which U is the likely one.
 template <typename U, typename T, typename Shape>
 __device__ __forceinline__ void store_tile(const Matrix& out, bool accumulate, const Tile& tile,
                                            const Accumulators<T, Shape>& accumulators) {
-  if (out.dtype == kFloatType<U> && !accumulate && out.rows_aligned() && out.cols % kOctet == 0)
-    return store_octets<U>(out, tile, accumulators);
+  if constexpr (sizeof(U) == 2) {
+    if (out.dtype == kFloatType<U> && out.rows_aligned() && out.cols % kOctet == 0)
+      return store_halves<U>(out, tile, accumulators);
+  }
   if (accumulate) prefetch_rows<float>(out, tile, tile.first_line, Shape::kCols);
   const int own = column_in_tile(Shape::kCols);
   const int64_t col = tile.first_line + own;
@@ -279,14 +242,20 @@ __device__ __forceinline__ void differentiate_tile(const Problem& product, const
   const int own = column_in_tile(Shape::kCols);
   const int64_t col = tile.first_line + own;
   const PairedOctets pairs(product.epilogue.activation, col, product.output_width());
+  // A row's pre-activations are loaded while the thread works on its row before.
+  constexpr int kRowThreads = Shape::kCols / kOctet;
+  Octet<T> next[2];
+  const auto load = [&](int row) {
+    if (row < tile.rows) pairs.load(product.epilogue.preactivation, tile.first_row + row, next);
+  };
+  load(own_thread() / kRowThreads);
   for_each_row<T>(tile, accumulators, Shape::kCols, [&](int row, bool exists, auto&& octet_at) {
+    const Octet<T> saved[2] = {next[0], next[1]};
+    load(row + kTileThreads / kRowThreads);
     const bool works = exists && col < product.output_width();
     float dot = 0.0F;
-    if (works) {
-      Octet<T> saved[2];
-      pairs.load(product.epilogue.preactivation, tile.first_row + row, saved);
+    if (works)
       dot = differentiate_octet<T>(product, tile.first_row + row, col, weights[row], octet_at(own), saved);
-    }
     store_dot(product, tile.first_row + row, col, dot, works, kAllLanes);
   });
 }

@@ -118,7 +118,7 @@ class LineLoader {
  private:
   static constexpr int kLeftSlabs = Slabs<Shape>::kLeft;
   static constexpr int kHalfSlabs = Slabs<Shape>::kHalf;
-  static constexpr bool kRepeats = Shape::kKnob & 1;  // KNOB
+  static constexpr bool kRepeats = std::is_same_v<Shape, WideTile>;  // the others often have few rows
 
   static __device__ __forceinline__ Cursor<T> cursor_of(const Job& job, int half) {
     const Order order = job.term.right_order;

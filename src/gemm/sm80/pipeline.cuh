@@ -98,18 +98,20 @@ __device__ __forceinline__ void run_steps_in_turn(const Job& job, Loader& loader
 template <typename Shape, Order kRight, typename Loader, typename Sums>
 __device__ __forceinline__ void run_overlapped_steps(int depth, Loader& loader, Sums& accumulators) {
   using T = Loader::Element;
-  constexpr int kSlabsInPhase = Slabs<Shape>::kAll / Shape::kCopyPhases;
-  static_assert(kSlabsInPhase * Shape::kCopyPhases == Slabs<Shape>::kAll);
+  // On an H100, copies by line do best all at once, and wide ones by depth in two phases.
+  constexpr int kCopyPhases = kRight == Order::kByDepth && std::is_same_v<Shape, WideTile> ? 2 : 1;
+  constexpr int kSlabsInPhase = Slabs<Shape>::kAll / kCopyPhases;
+  static_assert(kSlabsInPhase * kCopyPhases == Slabs<Shape>::kAll);
   const uint32_t thread = own_thread();
   const uint32_t first = uniform(stage_address<Shape>(0));
   const uint32_t last = first + (Shape::kStages - 1) * Shape::kStageBytes;
   Fragments<Shape> fragments;
   const auto copy = [&](uint32_t stage, int phase) {
-    if (phase >= Shape::kCopyPhases) return;
+    if (phase >= kCopyPhases) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabsInPhase; ++slab)
       loader.template copy<kRight>(stage, phase * kSlabsInPhase + slab);
-    if (phase + 1 < Shape::kCopyPhases) return;
+    if (phase + 1 < kCopyPhases) return;
     ptx::cp_async_commit_group();
     loader.template advance<kRight>();
   };
@@ -128,7 +130,7 @@ __device__ __forceinline__ void run_overlapped_steps(int depth, Loader& loader, 
   await_step<Shape>();
   load_fragments<T, Loader::kLeftOrder, kRight>(fragments, first, 0, thread);
   copy(last, 0);
-  if constexpr (Shape::kStages == 2 && sizeof(T) == 2 && (Shape::kKnob & 2) != 0) {  // KNOB
+  if constexpr (Shape::kStages == 2 && sizeof(T) == 2) {
     // Two steps at a time, in which the stages' addresses are constants.
 #pragma unroll 1
     while (run_step(last, first, last) && run_step(first, last, first)) {

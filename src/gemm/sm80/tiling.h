@@ -18,7 +18,7 @@ inline constexpr int kPhases = 4;
 template <typename T>
 inline constexpr int kStepDepth = kStepBytes / sizeof(T);
 
-template <int kRowCount, int kColCount, int kStageCount, int kCopyPhaseCount = 1, int kKnobs = 0>
+template <int kRowCount, int kColCount, int kStageCount>
 struct TileShape {
   static constexpr int kRows = kRowCount;
   static constexpr int kCols = kColCount;
@@ -27,13 +27,10 @@ struct TileShape {
   static constexpr int kWarpCols = kCols / 4;
   static constexpr int kStages = kStageCount;
   static constexpr int kStageBytes = (kRows + kCols) * kStepBytes;
-  // A step's copies are spread over this many phases, so that loads of fragments do not queue behind them.
-  static constexpr int kCopyPhases = kCopyPhaseCount;
-  static constexpr int kKnob = kKnobs;  // KNOB
 };
 
 // Moves the fewest bytes for each operation, through L2 and through shared memory.
-using WideTile = TileShape<128, 256, 2, 2, 7>;
+using WideTile = TileShape<128, 256, 2>;
 // Keeps the most bytes in flight, and spreads a small product over the card.
 using NarrowTile = TileShape<64, 128, 4>;
 // Leaves registers for a second set of accumulators.
@@ -41,7 +38,7 @@ using ScaledTile = TileShape<128, 128, 3>;
 
 // For `count` results of about `rows` x `cols`. Both shapes sum in the same order.
 inline bool takes_narrow_tiles(int64_t count, int64_t rows, int64_t cols, int sms) {
-  constexpr int64_t kMostRows = 48;
+  constexpr int64_t kMostRows = 64;  // where the two take the same time on an H100
   const int64_t wide_tiles =
       count * ceil_div<int64_t>(rows, WideTile::kRows) * ceil_div<int64_t>(cols, WideTile::kCols);
   return rows <= kMostRows || cols <= NarrowTile::kCols || 2 * wide_tiles < sms;

@@ -177,9 +177,9 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Start&& star
   for (int last = -1, current = 0;; last = current, current = current == 2 ? 0 : current + 1) {
     const Tile& tile = tiles[current];
     const bool exists = uniform(tile.rows) > 0;
-    auto loader = start(anew(params), tile);
     TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
-    if (exists && deals()) counter.draw_next();
+    if (exists && deals()) counter.draw_next();  // ahead of the copies
+    auto loader = start(anew(params), tile);
     if (last >= 0) finish(anew(params).product, uniform(tiles[last]), accumulators);
     if (!exists) break;
     if (deals()) {
@@ -205,7 +205,6 @@ inline Results results_of(const Problem& product) {
 }
 
 inline bool takes_narrow_tiles(const Problem& product) {
-  if (const char* knob = getenv("SM80_NARROW")) return knob[0] == '1';  // KNOB
   const Results results = results_of(product);
   return takes_narrow_tiles(results.count, results.rows, product.product_width(), cuda::usable_sms());
 }
