@@ -36,7 +36,7 @@ constexpr int64_t kMostStreamingRows = 64;
 constexpr int64_t kWidestGatheringFprop = 1792;
 constexpr int64_t kWidestGatheringDgrad = 512;
 constexpr int64_t kWidestGatheringWgrad = 640;
-constexpr int64_t kWidestGatheringCodes = 1024;
+constexpr int64_t kWidestGatheringCodes = 1536;
 // A shard's batch is cut into parts to keep its scratch below the first, but only down to the second: with
 // fewer rows, a part would spend its time on reading the weights again.
 constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;

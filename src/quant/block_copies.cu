@@ -1,7 +1,5 @@
 // The column-wise copy, on any GPU. A block takes a few tiles of one band, and a warp 32 columns of each. A
 // thread holds 16 rows of 8 columns, and so a run of each of those columns, with nothing to transpose.
-#include <cstdlib>  // KNOB
-
 #include "cuda/each.cuh"
 #include "cuda/packed.cuh"
 #include "quant/block_copies.h"
@@ -14,6 +12,7 @@ namespace quant {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kTilesPerBlock = 2;  // with four, gathering is a tenth slower on an H100
 constexpr int kLaneColumns = 8;
 constexpr int kQuad = kWarpSize / kLaneColumns;  // the lanes that hold the same rows
 
@@ -127,7 +126,7 @@ __device__ __forceinline__ float encode(const Patch& patch, const Pairs& amaxes,
 // Blocks go down the bands first, so that the columns of gathered tokens stay in L2 for all their slots.
 template <bool kFromCodes>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
-    quantize_columns(const __grid_constant__ QuantizeColumns job, int tiles_per_block, bool aligned) {
+    quantize_columns(const __grid_constant__ QuantizeColumns job, bool aligned) {
   __shared__ StagedCodes staging[kWarps];
   __shared__ uint32_t exchange[2][kWarps];
   ptx::await_previous_kernel();
@@ -135,8 +134,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   const Band band = job.bands[band_index];
   if (band.rows == 0) return;
   const auto columns = static_cast<int>(job.x.cols);
-  const int first_tile = blockIdx.x / job.band_count * tiles_per_block;
-  const int end_tile = min(first_tile + tiles_per_block, pieces(columns, kTileSide));
+  const int first_tile = blockIdx.x / job.band_count * kTilesPerBlock;
+  const int end_tile = min(first_tile + kTilesPerBlock, pieces(columns, kTileSide));
   const RowNumbers<int32_t> sources(band, [&](int row) { return kFromCodes ? row : job.source_row(row); });
   StagedCodes& staged = staging[warp_index()];
   const int lane = lane_index();
@@ -174,12 +173,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
 }  // namespace
 
 void quantize_columns_on_gpu(void* stream, const QuantizeColumns& job) {
-  int tiles_per_block = 2;
-  if (const char* knob = getenv(job.order != nullptr ? "TN_CG" : "TN_CC"))
-    tiles_per_block = atoi(knob);  // KNOB
-  const int64_t blocks = job.band_count * ceil_div<int64_t>(job.x.cols, tiles_per_block * kTileSide);
+  const int64_t blocks = job.band_count * ceil_div<int64_t>(job.x.cols, kTilesPerBlock * kTileSide);
   cuda::launch(job.x.dtype == DType::kBFloat16 ? quantize_columns<false> : quantize_columns<true>,
-               {blocks, kWarps * kWarpSize}, stream, job, tiles_per_block, job.x.rows_aligned());
+               {blocks, kWarps * kWarpSize}, stream, job, job.x.rows_aligned());
 }
 
 }  // namespace quant

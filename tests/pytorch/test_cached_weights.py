@@ -72,7 +72,7 @@ def test_microbatches_share_one_copy_and_get_the_same_bits(device, made, recipe,
             assert_same_bits(
                 {"out": y, "w_down": torch.autograd.grad(y, layer["w_down"], grad.to(BF16))[0]}, want
             )
-        assert len(made) == 3
+        assert len(made) == (0 if n % 16 else 3)
     assert not any(codes() is not None for codes in made)
 
 

@@ -41,6 +41,8 @@ def put_cached(cache: WeightCache, names: tuple[str, ...], tensors: Tensors, opt
     kinds = {(w.shape, w.dtype, w.device) for w in values}
     if "recipe" not in options or len(kinds) > 1 or values[0].ndim != 3 or not values[0].numel():
         return
+    if any(length % 16 for length in values[0].shape[1:]):
+        return  # The library's own copy has padded rows, without which a slower kernel would take it.
 
     def quantize() -> Any:
         whole = values[0].mT if len(values) == 1 else torch.cat([w.mT for w in values], dim=1)

@@ -67,11 +67,9 @@ class ScaledConsumer {
     const TileBias<BFloat16> bias(params_, columns, strip, !kWgrad);
     Accumulators<kColumns> accumulators{};
     if (params_.column_scales) {
-#pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step) add_step<true>(accumulators, kWide);
+      add_steps<true, kWide>(accumulators, tile.steps);
     } else {
-#pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step) add_step<false>(accumulators, kWide);
+      add_steps<false, kWide>(accumulators, tile.steps);
     }
 
     ptx::bulk_wait_for_reads();
@@ -88,9 +86,8 @@ class ScaledConsumer {
     store_results<kWgrad, kColumns>(params_, strip, staging());
   }
 
-  // One loop serves both widths, and a tile without rows as one without steps, since a piece is long. Pieces
-  // are spread evenly, and the second warpgroup's lie between the first's, so that one always feeds the
-  // tensor cores.
+  // A tile without rows is one without steps, so that a piece's long code is here once. Pieces are spread
+  // evenly, and the second warpgroup's lie between the first's.
   __device__ __forceinline__ void run_quantizing() {
     TileEpilogue epilogue(params_);
     for (TileQueue tiles(params_);; tiles.release()) {
@@ -102,15 +99,20 @@ class ScaledConsumer {
       const TileBias<BFloat16> bias(params_, columns, strip, TileEpilogue::kTakesBias && steps > 0);
       epilogue.prepare(strip);
       Accumulators<kWideTileN> accumulators{};
-      const int pieces = epilogue.pieces.count();
+      const int run = params_.second_chunk == 1 ? 0 : steps >> epilogue.pieces.log_count();  // KNOB
 #pragma unroll 1
-      for (int step = 0, credit = -warpgroup() * (steps / 2);; ++step, credit += pieces) {
-        if (params_.second_chunk == 1) credit = 1 << 20;  // KNOB
-#pragma unroll 1
-        for (; epilogue.pieces.any_left() && (credit > 0 || step == steps); credit -= steps)
-          epilogue.run_piece(staging());
-        if (step == steps) break;
-        add_step<false>(accumulators, wide);
+      for (int done = 0, count = warpgroup() * (run / 2);; count = run) {
+        const bool is_last = !epilogue.pieces.any_left();
+        if (is_last) count = steps - done;
+        if (wide) {
+          add_steps<false, true>(accumulators, count);
+        } else {
+          add_steps<false, false>(accumulators, count);
+        }
+        if (is_last) break;
+        done += count;
+        epilogue.run_piece(staging());
+        __syncwarp();  // or the steps would lose their uniform registers
       }
       if (tile.steps == Tile::kNoMore) return;
       if (steps == 0) {
@@ -132,16 +134,24 @@ class ScaledConsumer {
     add_staged_bias(accumulators, staging());
   }
 
+  // Each instruction between two steps delays the tensor cores: a few tests in this loop cost a fifth of its
+  // speed.
+  template <bool kColumnScales, bool kWide, int kColumns>
+  __device__ __forceinline__ void add_steps(Accumulators<kColumns>& accumulators, int count) {
+#pragma unroll 1
+    for (int step = 0; step < count; ++step, stage_.advance())
+      add_step<kColumnScales, kWide ? 2 : 1>(accumulators);
+  }
+
   // The scales are read while the tensor cores run.
-  template <bool kColumnScales, int kColumns>
-  __device__ __forceinline__ void add_step(Accumulators<kColumns>& accumulators, bool wide) {
+  template <bool kColumnScales, int kHalves, int kColumns>
+  __device__ __forceinline__ void add_step(Accumulators<kColumns>& accumulators) {
     const StageScales& scales = scaled_memory().scales[stage_.index()];
     const uint32_t row_scales = ptx::shared_address(scales.a) + 4 * (warp_ * kWarpRows + lane_index() / 4);
     stage_.wait_until_full();
     float2 rows;
 #pragma unroll
-    for (int half = 0; half < kColumns / kHalfColumns; ++half) {
-      if (half == 1 && !wide) break;
+    for (int half = 0; half < kHalves; ++half) {
       Partial partial;
       issue(partial, half);
       __syncwarp();  // or ptxas would wait for these loads between two wgmmas
@@ -155,10 +165,9 @@ class ScaledConsumer {
       ptx::pin(partial.values);
       float* total = accumulators.values + half * kHalfColumns / 2;
       if (differ) add(total, partial, rows, columns);
-      if (half == 1 || !wide) release_stage();
+      if (half == kHalves - 1) release_stage();
       if (!differ) add(total, partial, boxes);
     }
-    stage_.advance();
   }
 
   // Whether any of 128 columns has another scale. If none has, adding takes half the instructions.

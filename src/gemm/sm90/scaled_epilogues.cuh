@@ -55,6 +55,8 @@ class StagedPieces {
  public:
   static constexpr int kTeams = kWarpSize / quant::kRunsPerTile;
 
+  static_assert(kWarpRows / kTeams == 4);
+
   StagedPieces() = default;
   __device__ __forceinline__ StagedPieces(const Strip& strip, int first_block, bool two_blocks)
       : first_row_(strip.row),
@@ -62,7 +64,7 @@ class StagedPieces {
         first_block_(first_block),
         shift_(two_blocks) {}
 
-  __device__ __forceinline__ int count() const { return kWarpRows / kTeams << shift_; }
+  __device__ __forceinline__ int log_count() const { return 2 + shift_; }
   __device__ __forceinline__ bool any_left() const { return kTeams * (next_ >> shift_) < rows_; }
   __device__ __forceinline__ void advance() { ++next_; }
 
@@ -125,7 +127,7 @@ struct QuantizingActivate {
   }
 };
 
-// A tile's pre-activations come to L2 when it ends, and to registers a piece ahead.
+// Pre-activations are loaded a piece ahead.
 struct QuantizingActivateGrad {
   static constexpr bool kTakesBias = false;
   static constexpr uint32_t kNoSlot = UINT32_MAX;
@@ -148,8 +150,6 @@ struct QuantizingActivateGrad {
     const uint32_t k = params.slots.k;
     weight = slot != kNoSlot ? params.slots.weights.load_float(slot / k, slot % k) : 1.0F;
     upcoming = finisher_of(params).load_kept(pieces.share(params.n));
-    if (params.second_chunk == 2) return;  // KNOB
-    prefetch(strip);
   }
 
   __device__ __forceinline__ void run_piece(uint32_t staging) {
@@ -159,20 +159,6 @@ struct QuantizingActivateGrad {
                                  [&](int /*index*/) { return pieces.read(staging, pieces.chunk()); });
     pieces.advance();
     upcoming = finisher.load_kept(pieces.share(params.n));
-  }
-
- private:
-  // A lane asks for the gates or the ups of one row, a sector at a time.
-  __device__ __forceinline__ void prefetch(const Strip& strip) const {
-    const int row = lane_index() % kWarpRows;
-    const int half = lane_index() / kWarpRows;
-    const bool exists = row < strip.rows && half <= params.activation.gated;
-    const int columns = exists ? min(params.n - strip.column, params.tiling.tile_n) : 0;
-    const uint8_t* codes =
-        quant::code_at(params.preactivation, strip.row + row, half * params.n + strip.column);
-#pragma unroll
-    for (int column = 0; column < kWideTileN; column += 32)
-      ptx::prefetch_l2_if(column < columns, codes + column);
   }
 };
 
