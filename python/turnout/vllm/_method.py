@@ -16,8 +16,9 @@ from turnout.vllm._all_to_all import make_kernel
 from turnout.vllm._storage import PROJECTIONS, Storage
 
 # Above this mean of rows an expert, quantizing the rows for Hopper's FP8 tensor cores is faster than
-# dequantizing block-FP8 weights.
-_MOST_UNQUANTIZED_ROWS = 48
+# dequantizing block-FP8 weights. On an H100, a Qwen3-30B layer takes 236 against 233 µs here, and 248 against
+# 310 µs at twice as many rows.
+_MOST_UNQUANTIZED_ROWS = 16
 
 
 def _has_fp8_products() -> bool:
