@@ -40,7 +40,7 @@ class WorkCursor {
 class Divisor {
  public:
   explicit Divisor(int32_t divisor)
-      : shift_(31 + std::bit_width(static_cast<uint32_t>(divisor - 1))),
+      : shift_(63 - std::countl_zero(static_cast<uint32_t>(divisor - 1))),
         factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
 
   TURNOUT_HOST_DEVICE uint32_t divide(uint32_t value) const {
