@@ -99,11 +99,6 @@ void run_with_next(void* stream, const Problem& product) {
   Params first = describe(product, true);
   Params second = describe(*product.next, true);
   first.tiling = second.tiling = chained_tiling(first.tiling, second.tiling, cuda::usable_sms());
-  // The stages of a few SMs hold too few bytes to keep the memory busy.
-  const int64_t tiles =
-      min_of<int64_t>(first.groups.likely_rows(), first.groups.count) * ceil_div(first.n, kNarrowTileN);
-  if (2 * tiles <= cuda::usable_sms()) first.tiling.prefetch_steps = 2 * first.tiling.stages;
-  if (getenv("TN_P")) first.tiling.prefetch_steps = atoi(getenv("TN_P"));  // KNOB
   dispatch_half(product.a.dtype(),
                 [&]<typename T>() { launch_chain<T>(stream, first, second, is_k_major(product.b.data)); });
 }

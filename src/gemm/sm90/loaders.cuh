@@ -84,9 +84,6 @@ __device__ __forceinline__ void load_step(const Params& params, const Tile& tile
       const cuda::TensorMap& map = params.b_maps[paired ? box % 2 : k.part];
       if constexpr (kStreams) {
         ptx::tma_load_streaming(stage.box(kBoxesOfA + box), map, at, stage.full_barrier());
-        const int ahead = params.tiling.prefetch_steps * kTileK;
-        if (ahead > 0 && k.in_weight + ahead < params.fixed)
-          ptx::tma_prefetch(map, kBKMajor ? int3{at.x + ahead, at.y, at.z} : int3{at.x, at.y + ahead, at.z});
       } else {
         duties.load(stage, kBoxesOfA + box, map, at);
       }

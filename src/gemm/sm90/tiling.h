@@ -28,7 +28,6 @@ struct Tiling {
   int blocks;
   int tiles_ahead;  // that a block may hold at once, the running one included
   int stages;
-  int prefetch_steps = 0;  // how far ahead L2 is asked for weights that stream
 };
 
 // What the host knows of a product before it runs: the sizes of the groups are only on the device.

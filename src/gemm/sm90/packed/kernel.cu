@@ -63,8 +63,8 @@ int choose_tile_rows(const GroupTable& groups) {
 // One SM dequantizes far less than the memory delivers, so tiles that would leave most SMs idle are halved.
 int choose_half_channels(const Problem& product) {
   const GroupTable& groups = product.groups;
-  const int64_t tiles = min_of<int64_t>(groups.likely_rows(), groups.count) *
-                        ceil_div<int64_t>(product.product_width(), kChannels);
+  const int64_t tiles =
+      min_of<int64_t>(groups.likely_rows(), groups.count) * ceil_div<int64_t>(product.product_width(), kChannels);
   if (getenv("TN_H")) return atoi(getenv("TN_H"));  // KNOB
   return 2 * tiles <= cuda::usable_sms() ? kHalfChannels / 2 : kHalfChannels;
 }
