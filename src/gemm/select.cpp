@@ -21,9 +21,12 @@ namespace {
 // The thresholds. Those on rows count the mean of a group. All but the last three were measured on an H100.
 
 // Up to here, Hopper multiplies packed weights faster in tiles of 16 or 32 rows than in its large ones.
-constexpr int64_t kMostLowTileRows = 20;
+constexpr int64_t kMostLowTileRows = 24;
 // Up to here, they also beat the FP8 tensor cores under a recipe, by rounding the rows as they load them.
-constexpr int64_t kMostRoundedRows = 8;
+constexpr int64_t kMostRoundedRows = 1;
+// Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless it
+// leaves scales along the sum.
+constexpr int64_t kMostLargeTileRows = 896;
 // Up to here, such low tiles beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
@@ -66,10 +69,16 @@ Hoppers hoppers() {
   return Hoppers::kNone;
 }
 
+bool large_tiles_beat_scratch(const Problem& product) {
+  return product.b.quantized != nullptr && !product.by_recipe &&
+         (product.batch_invariant || has_at_most(knob("TN_S", kMostLargeTileRows), product) ||
+          product.b.quantized->format.has_float_scales() || !fallback::can_gather(product));
+}
+
 // Whether Hopper's large tiles will take packed weights, unless their addresses or a setting forbid it.
 bool expects_large_tiles([[maybe_unused]] const Problem& product) {
 #if TURNOUT_WITH_CUDA
-  return !product.by_recipe && sm90::large_packed::takes_shapes(product) && hoppers() == Hoppers::kAll;
+  return large_tiles_beat_scratch(product) && sm90::large_packed::takes_shapes(product) && hoppers() == Hoppers::kAll;
 #else
   return false;
 #endif
@@ -87,7 +96,7 @@ bool pays_whole(const Problem& product, const Card& card) {
 }
 
 bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
-  return knob("TN_ON", 1) && !product.by_recipe &&
+  return large_tiles_beat_scratch(product) &&
          (product.kind == Kind::kDgrad || !has_at_most(knob("TN_L", kMostLowTileRows), product));
 }
 
@@ -195,7 +204,7 @@ bool gathers_in_loader(const Queue& queue, const Problem& product) {
   // Large tiles reorder an fprop's rows first, and the tokens are fewer than their sorted copies. In a dgrad,
   // gathering would hold up the loads of the scales.
   if (queue.on_gpu && expects_large_tiles(product))
-    return product.kind == Kind::kFprop && knob("TN_G", 1) != 0;
+    return product.kind == Kind::kFprop;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
   if (product.kind == Kind::kWgrad)

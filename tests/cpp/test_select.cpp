@@ -114,8 +114,10 @@ TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
     const Backend* backend = select(product, card);
     return backend != nullptr && backend->workspace != nullptr;
   };
-  EXPECT_FALSE(takes_large_tiles(packed(20)));
-  EXPECT_EQ(takes_large_tiles(packed(21)), is_hopper);
+  EXPECT_FALSE(takes_large_tiles(packed(24)));
+  EXPECT_EQ(takes_large_tiles(packed(25)), is_hopper);
+  EXPECT_EQ(takes_large_tiles(packed(896)), is_hopper);
+  EXPECT_FALSE(takes_large_tiles(packed(897)));
   Problem dgrad = packed(1);
   dgrad.kind = Kind::kDgrad;
   dgrad.b.transposed = false;

@@ -201,6 +201,9 @@ def quantized_operands(device):
             outsiders=False,
             options={"format": format},
         )
+    layer = random_layer(device, tokens=2)  # The recipe only rounds so few rows, which every card can.
+    layer |= {name: quantize_weight(layer[name], **FORMATS["fp8 128x128"]) for name in ("w_up", "w_down")}
+    assert relative_error(experts(**layer, recipe="fp8_block"), experts(**layer).double()) < 0.1
     for options, dtype, rows in itertools.product(WEIGHT_FORMATS.values(), HALVES, [5, 90]):
         w = quantize_weight(torch.randn(2, 256, 136, device=device).to(dtype), **options)
         x, sizes = torch.randn(2 * rows, 256, device=device).to(dtype).requires_grad_(), [rows, rows]

@@ -21,7 +21,7 @@ MANY_EXPERTS = Layer("512-experts", 8192, 2048, 512, 512, 10)
 SHARD = Layer("8 of 256 DeepSeek experts", 32768, 7168, 2048, 8, 8)
 # src/gemm/select.cpp changes course at these mean rows of an expert, and at these widths of a product. Each
 # is measured, and so is the next size.
-THRESHOLD_ROWS = (8, 16, 20, 32, 64, 128, 256)
+THRESHOLD_ROWS = (8, 16, 24, 32, 64, 128, 256)
 THRESHOLD_WIDTHS = (512, 640, 1792)
 _MIDDLING = Layer("", 8192, 1024, 512, 32, 8)
 _MOST_SHARD_MIB = 1686

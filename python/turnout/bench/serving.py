@@ -1,6 +1,7 @@
 """The expert MLP as a server runs it, beside times that were recorded for vLLM's kernels."""
 
 import statistics
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,6 +44,8 @@ VLLM_MICROSECONDS = {
 }
 _LAYERS = LAYERS | {"deepseek-tp8": Layer("deepseek-tp8", 8192, 7168, 256, 256, 8)}
 _ROUNDS = 9
+# A large batch leaves the clock lowered, which a server of single tokens would not see.
+_REST_SECONDS = 0.5
 _SPEED = "speed / vLLM"
 
 
@@ -103,7 +106,7 @@ class Served:
         )
         hit = statistics.mean(len(ids.unique()) for _, ids, _ in batches)
         floor = byte_floor(hit * 3 * self.layer.hidden * self.layer.width * weight_bytes(self.packed))
-        return {name: 1e6 * time for name, time in (seconds | {"floor": floor}).items()}
+        return {name: 1e6 * each for name, each in (seconds | {"floor": floor}).items()}
 
 
 def compare(
@@ -122,6 +125,7 @@ def compare(
         if (layers and name not in layers) or (formats and format not in formats):
             continue
         served = Served.random(bench, name, format)
+        time.sleep(0 if bench.tiny else _REST_SECONDS)
         for count in tokens:
             label, theirs = f"{name}, {format}, T = {count}", recorded[TOKENS.index(count)]
             with bench.attempt(label):

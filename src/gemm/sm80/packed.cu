@@ -87,10 +87,11 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   Step* const stages = reinterpret_cast<Step*>(shared.stages);
   Loader<Format::kBits, kRows> loader(params, tile, shared.sources);
   const int half = uniform(threadIdx.x / kHalfChannels);
-  Channel<Format> channels[kLinesPerLane];
+  ChannelScales<Format> channels[kLinesPerLane];
+  Mantissa mantissas[kLinesPerLane];
 #pragma unroll
   for (int i = 0; i < kLinesPerLane; ++i)
-    channels[i] = {params, tile, half, channel_of(i) % kHalfChannels, params.aligned};
+    channels[i] = scales_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, params.aligned);
 
   float accumulators[2][kRows / 2] = {};
   const int steps = ceil_div(params.depth(), Format::kStepElements);
@@ -109,22 +110,23 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
       StoredScales scales[kLinesPerLane];
 #pragma unroll
       for (int i = 0; i < kLinesPerLane; ++i)
-        scales[i] = channels[i].scales.read(params.halves[0].scales, ptx::shared_address(stages[free].scales),
+        scales[i] = channels[i].read(params.halves[0].scales, ptx::shared_address(stages[free].scales),
                                             step, quad);
 #pragma unroll
       for (int i = 0; i < kLinesPerLane && Format::kHasMantissas && quad == 0; i += 2)
-        scale_columns(accumulators[i / 2], channels[i].mantissa.move_to(scales[i].scale),
-                      channels[i + 1].mantissa.move_to(scales[i + 1].scale));
+        scale_columns(accumulators[i / 2], mantissas[i].move_to(scales[i].scale),
+                      mantissas[i + 1].move_to(scales[i + 1].scale));
       multiply_quad<Format, kRows>(stages[free], quad, scales, params.format(), accumulators);
     }
   }
 
   __syncthreads();
+  const auto column = [&](int i) { return column_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, mantissas[i]); };
 #pragma unroll
   for (int line = 0; line < kLinesPerLane; line += 2) {
     auto& p = accumulators[line / 2];
-    finish_columns<typename Format::Value>(
-        p, {channels[line].finish(params, half), channels[line + 1].finish(params, half)}, params.adapter,
+    finish_columns<Format>(
+        p, {column(line), column(line + 1)}, params.adapter,
         {tile.group, tile.first_row, tile.rows});
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i)

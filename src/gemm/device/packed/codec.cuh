@@ -64,9 +64,19 @@ class Mantissa {
   float value_ = 1.0F;
 };
 
+// Dequantizing E2M1 takes one product instead of two if it may leave the values this much too small. MXFP4's
+// smallest is then bfloat16's.
+template <typename T>
+TURNOUT_HOST_DEVICE constexpr float shortfall(Family family) {
+  if (family == Family::kNvFp4) return 0x1p8F;
+  return family == Family::kMxFp4 && std::is_same_v<T, BFloat16> ? 0x1p5F : 1.0F;
+}
+
 // dequantize() is all that most weights need. Those that are *unusual* are mended afterwards: E5M2, and
 // scales that a T does not hold. Mending leaves the others as they are.
-template <Family kFamilyOfCodes, typename T>
+//
+// Beside bfloat16, INT4's float16 scales need kSplitsScales.
+template <Family kFamilyOfCodes, typename T, bool kSplitsScales = std::is_same_v<T, BFloat16>>
 struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   using Value = T;
   static constexpr Family kFamily = kFamilyOfCodes;
@@ -77,11 +87,8 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   static constexpr bool kHasMantissas = kFamily == Family::kFp8;
   static constexpr bool kHasOffset = kFamily == Family::kInt4;
   static constexpr bool kMayBeUnusual = kFamily != Family::kNvFp4 && kFamily != Family::kInt4;
-  static constexpr bool kHasSecond = kFamily == Family::kMxFp4 || (kBFloat16 ? kHasOffset : kBits == 8);
-  // Dequantizing E2M1 takes one product instead of two if it may leave the values this much too small.
-  // MXFP4's smallest is then bfloat16's.
-  static constexpr float kShortfall =
-      kFamily == Family::kNvFp4 ? 0x1p8F : (kFamily == Family::kMxFp4 && kBFloat16 ? 0x1p5F : 1.0F);
+  static constexpr bool kHasSecond = kFamily == Family::kMxFp4 || (kHasOffset ? kSplitsScales : kBits == 8 && !kBFloat16);
+  static constexpr float kShortfall = shortfall<T>(kFamily);
 
   __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const quant::Format& format) {
     if constexpr (!kMayBeUnusual) return false;
@@ -106,11 +113,12 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
           kBFloat16 ? (small + 254 - kLargestShortScale) * 0x00800080U : (max(small, 98U) - 98) * 0x04000400U,
           twice(decode_e8m0(max(stored.scale, kLargestShortScale)) * (1 / kDone))};
     } else if constexpr (kFamily == Family::kInt4) {
+      const uint32_t offset = stored.zero_point * 0x00010001U + kWholeBase;
+      if (kBFloat16 && !kSplitsScales) return {stored.scale * 0x00010001U, 0, offset};
       const float scale = format.float16_scales ? to_float(Float16{static_cast<uint16_t>(stored.scale)})
                                                 : __uint_as_float(stored.scale << 16);
       const uint32_t rounded = twice(scale);
-      return {rounded, twice(scale - cuda::unpack_pair<T>(rounded).x),
-              stored.zero_point * 0x00010001U + kWholeBase};
+      return {rounded, twice(scale - cuda::unpack_pair<T>(rounded).x), offset};
     } else if constexpr (kBFloat16) {
       return {twice(power_of(stored))};
     } else {
@@ -125,7 +133,7 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     if constexpr (kFamily == Family::kInt4) {
       const uint32_t based = ptx::select_bits(0x000F000F, word >> (4 * i), kWholeBase);
       const Pair whole = __hsub2_rn(pair_of(based), pair_of(terms.offset));
-      if constexpr (!kBFloat16) return multiply(bits_of(whole), terms.multiplier);
+      if constexpr (!kSplitsScales) return multiply(bits_of(whole), terms.multiplier);
       // The product with the rest of a float16 scale is exact, so there is one rounding.
       return bits_of(__hfma2(whole, pair_of(terms.multiplier), __hmul2_rn(whole, pair_of(terms.second))));
     } else {
@@ -222,12 +230,16 @@ __device__ __forceinline__ uint4 pair_up(const uint4& x, bool swapped = false) {
 
 // Calls `body.operator()<Codec>()`, for those of kBits bits, or all.
 template <typename T, int kBits = 0, typename Body>
-__device__ __forceinline__ void dispatch_codec(Family family, Body&& body) {
+__device__ __forceinline__ void dispatch_codec(const quant::Format& format, Body&& body) {
   const auto take = [&]<Family kFamily>() {
-    if constexpr (kBits == 0 || kBits == quant::element_bits(kFamily))
+    if constexpr (kBits == 0 || kBits == quant::element_bits(kFamily)) {
+      if constexpr (kFamily == Family::kInt4 && std::is_same_v<T, BFloat16>) {
+        if (!format.float16_scales) return body.template operator()<Codec<kFamily, T, false>>();
+      }
       body.template operator()<Codec<kFamily, T>>();
+    }
   };
-  switch (family) {
+  switch (format.family) {
     case Family::kMxFp8: return take.template operator()<Family::kMxFp8>();
     case Family::kMxFp4: return take.template operator()<Family::kMxFp4>();
     case Family::kNvFp4: return take.template operator()<Family::kNvFp4>();

@@ -101,15 +101,16 @@ __device__ __forceinline__ void add_adapter(float (&accumulators)[kCount], const
 }
 
 // A column that p lacks has the index of one that it has.
-template <typename T, int kCount>
+template <typename Format, int kCount>
 __device__ __forceinline__ void finish_columns(float (&accumulators)[kCount], const Column (&columns)[2],
                                                const Segment& adapter, const TileRows& rows) {
   float factors[2] = {columns[0].factor, columns[1].factor};
-  if (adapter && rows.group >= 0) {
+  const bool adapts = adapter && rows.group >= 0;
+  if (adapts || Format::kHasMantissas) {
     scale_columns(accumulators, factors[0], factors[1]);
-    add_adapter<T>(accumulators, columns, adapter, rows);
     factors[0] = factors[1] = 1;
   }
+  if (adapts) add_adapter<typename Format::Value>(accumulators, columns, adapter, rows);
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     accumulators[i] = fmaf(accumulators[i], factors[i / 2 % 2], columns[i / 2 % 2].bias);

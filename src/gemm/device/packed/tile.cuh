@@ -101,29 +101,25 @@ __device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, 
   return {own.first_line + offset, own.first_column + offset, output, wanted == output && channel < params.half_channels};
 }
 
-// What a lane keeps for one of its channels, beside the accumulators.
 template <typename Format>
-struct Channel {
-  ScaleReader<Format, StepScales<Format::kBits>, Format::kStepElements> scales;
+using ChannelScales = ScaleReader<Format, StepScales<Format::kBits>, Format::kStepElements>;
+
+template <typename Format>
+__device__ __forceinline__ ChannelScales<Format> scales_of(const Params& params, const Tile& tile, int half,
+                                                           int channel, bool aligned) {
+  return {params.halves[half].scales, tile.group, line_of(params, tile, half, channel).index,
+          half * kHalfChannels + channel, aligned};
+}
+
+template <typename Format>
+__device__ __forceinline__ Column column_of(const Params& params, const Tile& tile, int half, int channel,
+                                            const Mantissa& mantissa) {
+  const Line line = line_of(params, tile, half, channel);
+  const WeightScales& weight = params.halves[half].scales;
   StoredColumn<Format> stored;
-  Mantissa mantissa;
-  int column;
-
-  Channel() = default;
-  __device__ __forceinline__ Channel(const Params& params, const Tile& tile, int half, int channel,
-                                     bool aligned) {
-    const Line line = line_of(params, tile, half, channel);
-    const WeightScales& weight = params.halves[half].scales;
-    scales = {weight, tile.group, line.index, half * kHalfChannels + channel, aligned};
-    stored.load_bias(params.epilogue.bias, tile.group, line.column, true);
-    stored.load_global(weight, tile.group, line.index, true);
-    column = line.column;
-  }
-
-  __device__ __forceinline__ Column finish(const Params& params, int half) const {
-    return {column, stored.factor(params.halves[half].scales) * mantissa.value(),
-            stored.bias(params.epilogue.bias)};
-  }
-};
+  stored.load_bias(params.epilogue.bias, tile.group, line.column, true);
+  stored.load_global(weight, tile.group, line.index, true);
+  return {line.column, stored.factor(weight) * mantissa.value(), stored.bias(params.epilogue.bias)};
+}
 
 }  // namespace turnout::gemm::packed

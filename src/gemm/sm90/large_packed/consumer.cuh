@@ -104,7 +104,7 @@ class Consumer {
         return {own.index(params_, Weights::column_of(i)), factors[i],
                 __shfl_sync(kAllLanes, bias, Weights::column_of(i))};
       };
-      packed::finish_columns<typename Format::Value>(accumulators[fragment],
+      packed::finish_columns<Format>(accumulators[fragment],
                                                      {column(2 * fragment), column(2 * fragment + 1)},
                                                      launch_.adapter, {tile.group, tile.m, tile.height});
     }

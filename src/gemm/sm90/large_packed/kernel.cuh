@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
 
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    packed::dispatch_codec<T>(launch.format().family, [&]<typename Format>() {
+    packed::dispatch_codec<T>(launch.format(), [&]<typename Format>() {
       Consumer<std::conditional_t<kDgrad, DgradWeights<Format>, FpropWeights<Format>>>(launch, warp).run();
     });
   } else if (warp < kConsumerWarps + kEpilogueWarps) {

@@ -43,7 +43,7 @@ class Consumer {
   struct LaneLines {
     int channel;
     uint32_t codes[2];
-    Channel<Format> halves[2];
+    ChannelScales<Format> scales[2];
 
     // Eight lanes read two lines at once, which the swizzle puts in different banks if they lie four apart.
     __device__ __forceinline__ LaneLines(const Params& params, const Tile& tile, int warp) {
@@ -54,7 +54,7 @@ class Consumer {
       for (int half = 0; half < 2; ++half) {
         const uint32_t place = interleaved ? 2 * channel + half : channel + half * kHalfChannels;
         codes[half] = place * kStepBytes + (lane_index() % 4 ^ place % 8) * kPieceBytes;
-        halves[half] = {params, tile, half, channel, true};
+        scales[half] = scales_of<Format>(params, tile, half, channel, true);
       }
     }
   };
@@ -67,8 +67,9 @@ class Consumer {
 
   template <int kRows>
   __device__ __forceinline__ void multiply(const Params& params, const Tile& tile, int steps,
-                                           LaneLines lines) {
+                                           const LaneLines& lines) {
     float accumulators[kRows / 2] = {};
+    Mantissa mantissas[2];
     uint32_t last_empty = 0;  // the barrier of the last step's stage
     ptx::mbarrier_wait(full_barrier(), stages_.phase());
     Pieces first = read<0>(lines, 0);
@@ -83,7 +84,7 @@ class Consumer {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             second.scales[half] = first.scales[half];
-            ratios[half] = lines.halves[half].mantissa.move_to(first.scales[half].scale);
+            ratios[half] = mantissas[half].move_to(first.scales[half].scale);
           }
           cute::warpgroup_wait<0>();
           ptx::pin(accumulators);
@@ -100,11 +101,18 @@ class Consumer {
       }
       multiply_pieces<1>(second, x, accumulators, [] {});
     }
-    const Column columns[2] = {lines.halves[0].finish(params, 0), lines.halves[1].finish(params, 1)};
     cute::warpgroup_wait<0>();
     ptx::pin(accumulators);
     ptx::mbarrier_arrive_if(lane_index() == 0, last_empty);
-    finish_columns<T>(accumulators, columns, params.adapter, {tile.group, tile.first_row, tile.rows});
+    // Factors and biases are otherwise left to the epilogue, which has time to wait for them.
+    if (params.adapter) {
+      finish_columns<Format>(accumulators,
+                             {column_of<Format>(params, tile, 0, lines.channel, mantissas[0]),
+                              column_of<Format>(params, tile, 1, lines.channel, mantissas[1])},
+                             params.adapter, {tile.group, tile.first_row, tile.rows});
+    } else if constexpr (Format::kHasMantissas) {
+      scale_columns(accumulators, mantissas[0].value(), mantissas[1].value());
+    }
     hand_over(accumulators, lines.channel);
   }
 
@@ -127,7 +135,7 @@ class Consumer {
     for (int half = 0; half < 2; ++half) {
       pieces.codes[half] = ptx::ld_shared_v4(stage_ + (lines.codes[half] ^ (kWhich * kQuadBytes)));
       if (kWhich == 0 || !Format::kHasMantissas)
-        pieces.scales[half] = lines.halves[half].scales.read(launch_.products[0].halves[0].scales,
+        pieces.scales[half] = lines.scales[half].read(launch_.products[0].halves[0].scales,
                                                              stage_ + offsetof(Step, scales), step, kWhich);
     }
     return pieces;

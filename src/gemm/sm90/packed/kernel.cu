@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1) stream_packed(const __gr
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     zero_other_rows(launch.products[0], kConsumerWarps * kWarpSize);
-    dispatch_codec<T, Sizes::kBits>(launch.products[0].format().family,
+    dispatch_codec<T, Sizes::kBits>(launch.products[0].format(),
                                     [&]<typename Format>() { Consumer<Format>(launch, warp).run(); });
   } else if (warp < kConsumerWarps + kRowWarps) {
     ptx::setmaxnreg_dec<kRowRegisters>();
@@ -65,7 +65,6 @@ int choose_half_channels(const Problem& product) {
   const GroupTable& groups = product.groups;
   const int64_t tiles =
       min_of<int64_t>(groups.likely_rows(), groups.count) * ceil_div<int64_t>(product.product_width(), kChannels);
-  if (getenv("TN_H")) return atoi(getenv("TN_H"));  // KNOB
   return 2 * tiles <= cuda::usable_sms() ? kHalfChannels / 2 : kHalfChannels;
 }
 

@@ -82,7 +82,7 @@ __device__ __forceinline__ void load_scales(const Launch& launch) {
     for (int run = 0; run < kRuns; ++run) {
       const Line line = line_of(params, job.tile, run / 2, run % 2 * kWarpSize + lane_index());
       copier.aim(run, params.halves[run / 2].scales, group, line.index);
-      // A short tile would not cover the consumers' trip to DRAM.
+      // A short tile would not cover the epilogue's trip to DRAM.
       const Matrix& bias = params.epilogue.bias;
       if (bias)
         ptx::prefetch_l2_if(true,
