@@ -24,8 +24,8 @@ namespace {
 constexpr int64_t kMostLowTileRows = 24;
 // Up to here, they also beat the FP8 tensor cores under a recipe, by rounding the rows as they load them.
 constexpr int64_t kMostRoundedRows = 1;
-// Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless it
-// leaves scales along the sum.
+// Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless
+// it leaves scales along the sum.
 constexpr int64_t kMostLargeTileRows = 896;
 // Up to here, such low tiles beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
@@ -78,7 +78,8 @@ bool large_tiles_beat_scratch(const Problem& product) {
 // Whether Hopper's large tiles will take packed weights, unless their addresses or a setting forbid it.
 bool expects_large_tiles([[maybe_unused]] const Problem& product) {
 #if TURNOUT_WITH_CUDA
-  return large_tiles_beat_scratch(product) && sm90::large_packed::takes_shapes(product) && hoppers() == Hoppers::kAll;
+  return large_tiles_beat_scratch(product) && sm90::large_packed::takes_shapes(product) &&
+         hoppers() == Hoppers::kAll;
 #else
   return false;
 #endif
@@ -203,8 +204,7 @@ bool gathers_in_loader(const Queue& queue, const Problem& product) {
   if (product.by_recipe) return true;  // its quantizer does
   // Large tiles reorder an fprop's rows first, and the tokens are fewer than their sorted copies. In a dgrad,
   // gathering would hold up the loads of the scales.
-  if (queue.on_gpu && expects_large_tiles(product))
-    return product.kind == Kind::kFprop;
+  if (queue.on_gpu && expects_large_tiles(product)) return product.kind == Kind::kFprop;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
   if (product.kind == Kind::kWgrad)

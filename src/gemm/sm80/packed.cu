@@ -110,8 +110,8 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
       StoredScales scales[kLinesPerLane];
 #pragma unroll
       for (int i = 0; i < kLinesPerLane; ++i)
-        scales[i] = channels[i].read(params.halves[0].scales, ptx::shared_address(stages[free].scales),
-                                            step, quad);
+        scales[i] =
+            channels[i].read(params.halves[0].scales, ptx::shared_address(stages[free].scales), step, quad);
 #pragma unroll
       for (int i = 0; i < kLinesPerLane && Format::kHasMantissas && quad == 0; i += 2)
         scale_columns(accumulators[i / 2], mantissas[i].move_to(scales[i].scale),
@@ -121,13 +121,14 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   }
 
   __syncthreads();
-  const auto column = [&](int i) { return column_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, mantissas[i]); };
+  const auto column = [&](int i) {
+    return column_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, mantissas[i]);
+  };
 #pragma unroll
   for (int line = 0; line < kLinesPerLane; line += 2) {
     auto& p = accumulators[line / 2];
-    finish_columns<Format>(
-        p, {column(line), column(line + 1)}, params.adapter,
-        {tile.group, tile.first_row, tile.rows});
+    finish_columns<Format>(p, {column(line), column(line + 1)}, params.adapter,
+                           {tile.group, tile.first_row, tile.rows});
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i)
       shared.accumulators[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][channel_of(line + i / 2 % 2)] = p[i];

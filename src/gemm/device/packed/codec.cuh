@@ -87,7 +87,8 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   static constexpr bool kHasMantissas = kFamily == Family::kFp8;
   static constexpr bool kHasOffset = kFamily == Family::kInt4;
   static constexpr bool kMayBeUnusual = kFamily != Family::kNvFp4 && kFamily != Family::kInt4;
-  static constexpr bool kHasSecond = kFamily == Family::kMxFp4 || (kHasOffset ? kSplitsScales : kBits == 8 && !kBFloat16);
+  static constexpr bool kHasSecond =
+      kFamily == Family::kMxFp4 || (kHasOffset ? kSplitsScales : kBits == 8 && !kBFloat16);
   static constexpr float kShortfall = shortfall<T>(kFamily);
 
   __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const quant::Format& format) {
@@ -228,23 +229,21 @@ __device__ __forceinline__ uint4 pair_up(const uint4& x, bool swapped = false) {
           __byte_perm(x.y, x.w, odd)};
 }
 
-// Calls `body.operator()<Codec>()`, for those of kBits bits, or all.
-template <typename T, int kBits = 0, typename Body>
-__device__ __forceinline__ void dispatch_codec(const quant::Format& format, Body&& body) {
-  const auto take = [&]<Family kFamily>() {
-    if constexpr (kBits == 0 || kBits == quant::element_bits(kFamily)) {
-      if constexpr (kFamily == Family::kInt4 && std::is_same_v<T, BFloat16>) {
-        if (!format.float16_scales) return body.template operator()<Codec<kFamily, T, false>>();
-      }
-      body.template operator()<Codec<kFamily, T>>();
+// Calls `Work<Codec>(arguments...).run()`, for a format of kBits bits, or any. A lambda might not be inlined,
+// and a call would make ptxas serialize the wgmmas.
+template <template <typename> typename Work, typename T, int kBits = 0>
+__device__ __forceinline__ void run_with_codec(const quant::Format& format, const auto&... arguments) {
+  if constexpr (kBits != 4) {
+    if (format.family == Family::kMxFp8) return Work<Codec<Family::kMxFp8, T>>(arguments...).run();
+    if (format.family == Family::kFp8) return Work<Codec<Family::kFp8, T>>(arguments...).run();
+  }
+  if constexpr (kBits != 8) {
+    if (format.family == Family::kMxFp4) return Work<Codec<Family::kMxFp4, T>>(arguments...).run();
+    if (format.family == Family::kNvFp4) return Work<Codec<Family::kNvFp4, T>>(arguments...).run();
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (format.float16_scales) return Work<Codec<Family::kInt4, T, true>>(arguments...).run();
     }
-  };
-  switch (format.family) {
-    case Family::kMxFp8: return take.template operator()<Family::kMxFp8>();
-    case Family::kMxFp4: return take.template operator()<Family::kMxFp4>();
-    case Family::kNvFp4: return take.template operator()<Family::kNvFp4>();
-    case Family::kFp8: return take.template operator()<Family::kFp8>();
-    case Family::kInt4: return take.template operator()<Family::kInt4>();
+    Work<Codec<Family::kInt4, T, false>>(arguments...).run();
   }
 }
 

@@ -121,7 +121,7 @@ Params describe(const Problem& product, int half_channels) {
           .adapter = product.adapter,
           .halves = {first, second},
           .half_channels = half_channels,
-.tile_outputs = tile_outputs,
+          .tile_outputs = tile_outputs,
           .lines_per_output = pairs && product.epilogue.activation.interleaved ? 2 : 1,
           .tile_cols = static_cast<int32_t>(ceil_div<int64_t>(product.output_width(), tile_outputs)),
           .aligned = is_aligned(product) && have_tables(product)};

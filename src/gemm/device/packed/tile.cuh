@@ -33,7 +33,7 @@ struct Params {
   Epilogue epilogue;
   Segment adapter;
   Half halves[2];
-  int32_t half_channels;  // that are used: kHalfChannels, or half as many
+  int32_t half_channels;     // that are used: kHalfChannels, or half as many
   int32_t tile_outputs;      // columns of `out`
   int32_t lines_per_output;  // two if gates and ups are interleaved
   int32_t tile_cols;
@@ -98,7 +98,8 @@ __device__ __forceinline__ Line line_of(const Params& params, const Tile& tile, 
   const int wanted = tile.col * params.tile_outputs + own.first_output + channel;
   const int output = min(wanted, static_cast<int>(params.out.cols) - 1);
   const int offset = output * params.lines_per_output;
-  return {own.first_line + offset, own.first_column + offset, output, wanted == output && channel < params.half_channels};
+  return {own.first_line + offset, own.first_column + offset, output,
+          wanted == output && channel < params.half_channels};
 }
 
 template <typename Format>

@@ -104,9 +104,8 @@ class Consumer {
         return {own.index(params_, Weights::column_of(i)), factors[i],
                 __shfl_sync(kAllLanes, bias, Weights::column_of(i))};
       };
-      packed::finish_columns<Format>(accumulators[fragment],
-                                                     {column(2 * fragment), column(2 * fragment + 1)},
-                                                     launch_.adapter, {tile.group, tile.m, tile.height});
+      packed::finish_columns<Format>(accumulators[fragment], {column(2 * fragment), column(2 * fragment + 1)},
+                                     launch_.adapter, {tile.group, tile.m, tile.height});
     }
     look_ahead();
     staged_.wait_for_last_phase(memory().staging_empty);

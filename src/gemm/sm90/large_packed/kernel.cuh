@@ -23,6 +23,11 @@ inline constexpr int kConsumerRegisters = 192;
 inline constexpr int kEpilogueRegisters = 80;
 inline constexpr int kLoaderRegisters = 48;
 
+template <typename Format>
+using FpropConsumer = Consumer<FpropWeights<Format>>;
+template <typename Format>
+using DgradConsumer = Consumer<DgradWeights<Format>>;
+
 // A warp takes every fourth strip.
 template <typename T, typename TileEpilogue>
 __device__ __forceinline__ void finish_tiles(const Params& params, int warp) {
@@ -59,9 +64,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
 
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    packed::dispatch_codec<T>(launch.format(), [&]<typename Format>() {
-      Consumer<std::conditional_t<kDgrad, DgradWeights<Format>, FpropWeights<Format>>>(launch, warp).run();
-    });
+    if constexpr (kDgrad) {
+      packed::run_with_codec<DgradConsumer, T>(launch.format(), launch, warp);
+    } else {
+      packed::run_with_codec<FpropConsumer, T>(launch.format(), launch, warp);
+    }
   } else if (warp < kConsumerWarps + kEpilogueWarps) {
     ptx::setmaxnreg_dec<kEpilogueRegisters>();
     if (stores) return finish_tiles<T, StoreEpilogue<T, false>>(params, warp % 4);

@@ -99,7 +99,8 @@ __device__ __forceinline__ void load_by_gather(const Launch& launch, int box) {
         const auto* source = static_cast<const uint16_t*>(chunks.source(token));
         const uint32_t target = chunks.target(stages.rows() + box * kBoxBytes, i);
         ptx::cp_async_or_zero(target, source, token < INT32_MAX);
-        ptx::cp_async_or_zero_if(launch.step_terms > kTileK, target + kRowBytes, source + kTileK, token < INT32_MAX);
+        ptx::cp_async_or_zero_if(launch.step_terms > kTileK, target + kRowBytes, source + kTileK,
+                                 token < INT32_MAX);
       }
       ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
     });

@@ -136,7 +136,7 @@ class Consumer {
       pieces.codes[half] = ptx::ld_shared_v4(stage_ + (lines.codes[half] ^ (kWhich * kQuadBytes)));
       if (kWhich == 0 || !Format::kHasMantissas)
         pieces.scales[half] = lines.scales[half].read(launch_.products[0].halves[0].scales,
-                                                             stage_ + offsetof(Step, scales), step, kWhich);
+                                                      stage_ + offsetof(Step, scales), step, kWhich);
     }
     return pieces;
   }

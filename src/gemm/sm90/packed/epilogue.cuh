@@ -37,7 +37,8 @@ __device__ __forceinline__ void finish_tiles(const Launch& launch) {
         float2 accumulators[kRowsAtOnce];
 #pragma unroll
         for (int i = 0; i < kRowsAtOnce; ++i)
-          accumulators[i] = {fmaf(rows[i][channel], factors.x, biases.x), fmaf(rows[i][channel + kHalfChannels], factors.y, biases.y)};
+          accumulators[i] = {fmaf(rows[i][channel], factors.x, biases.x),
+                             fmaf(rows[i][channel + kHalfChannels], factors.y, biases.y)};
         if (first + kRowsAtOnce >= tile.rows) {
           handed.arrive(shared.accumulators_empty);
           handed.advance();

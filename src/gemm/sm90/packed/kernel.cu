@@ -36,8 +36,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1) stream_packed(const __gr
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     zero_other_rows(launch.products[0], kConsumerWarps * kWarpSize);
-    dispatch_codec<T, Sizes::kBits>(launch.products[0].format(),
-                                    [&]<typename Format>() { Consumer<Format>(launch, warp).run(); });
+    run_with_codec<Consumer, T, Sizes::kBits>(launch.products[0].format(), launch, warp);
   } else if (warp < kConsumerWarps + kRowWarps) {
     ptx::setmaxnreg_dec<kRowRegisters>();
     load_rows<Sizes>(launch, warp - kConsumerWarps);
@@ -63,8 +62,8 @@ int choose_tile_rows(const GroupTable& groups) {
 // One SM dequantizes far less than the memory delivers, so tiles that would leave most SMs idle are halved.
 int choose_half_channels(const Problem& product) {
   const GroupTable& groups = product.groups;
-  const int64_t tiles =
-      min_of<int64_t>(groups.likely_rows(), groups.count) * ceil_div<int64_t>(product.product_width(), kChannels);
+  const int64_t tiles = min_of<int64_t>(groups.likely_rows(), groups.count) *
+                        ceil_div<int64_t>(product.product_width(), kChannels);
   return 2 * tiles <= cuda::usable_sms() ? kHalfChannels / 2 : kHalfChannels;
 }
 

@@ -20,7 +20,8 @@ __device__ __forceinline__ void load_codes(const Launch& launch, const Job& job,
     ptx::mbarrier_arrive_expect_tx(full, 2 * params.half_channels * kStepBytes);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t target = ptx::shared_address(stage.codes[half * (params.lines_per_output == 2 ? params.half_channels : kHalfChannels)]);
+      const uint32_t target = ptx::shared_address(
+          stage.codes[half * (params.lines_per_output == 2 ? params.half_channels : kHalfChannels)]);
       const int3 at{step * cuda::kBoxSide, lines[half], job.tile.group};
       if (reads_once) {
         ptx::tma_load_streaming(target, launch.maps[job.product][half], at, full);
