@@ -112,7 +112,7 @@ class Loader {
     const int left = depth_ - step * Memory::kElements;
     load_codes(piece() * Memory::kElements / kPiecesPerStep < left ? kPieceBytes : 0, to);
     const WeightScales& weight = params_.halves[uniform(threadIdx.x / kHalfChannels)].scales;
-    scales_.copy(weight, weight, tile_.group, step * Memory::kElements, Memory::kElements, depth_,
+    scales_.copy(weight, weight, tile_.group, step, Memory::kElements,
                  ptx::shared_address(to.scales) + warp_index() * kWarpSize * StepScales<kBits>::kLineBytes);
     load_x(8 * chunk() < left ? 16 : 0, to);
   }

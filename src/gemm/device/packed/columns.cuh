@@ -18,16 +18,20 @@ struct Column {
   float bias;
 };
 
+__device__ __forceinline__ const void* bias_at(const Matrix& bias, int group, int column) {
+  const int64_t index = group * bias.row_stride + column * bias.col_stride;
+  return static_cast<const char*>(bias.data) + (index << (bias.dtype == DType::kFloat32 ? 2 : 1));
+}
+
 // What is loaded for a column when its tile begins. Nothing waits for it until the tile ends.
 template <typename Format>
 class StoredColumn {
  public:
   __device__ __forceinline__ void load_bias(const Matrix& bias, int group, int column, bool exists) {
-    const int size = size_of(bias.dtype);
-    const void* address = bias.at<char>(int64_t{group} * size, int64_t{column} * size);
+    const void* address = bias_at(bias, group, column);
     exists &= static_cast<bool>(bias);
-    bias_ = size == 2 ? ptx::ld_constant_if<uint16_t>(exists, address)
-                      : ptx::ld_constant_if<uint32_t>(exists, address);
+    bias_ = bias.dtype != DType::kFloat32 ? ptx::ld_constant_if<uint16_t>(exists, address)
+                                          : ptx::ld_constant_if<uint32_t>(exists, address);
   }
   __device__ __forceinline__ void load_global(const WeightScales& weight, int group, int line, bool exists) {
     if (kHasGlobal) global_ = ptx::ld_constant_if<uint32_t>(exists, weight.global_at(group, line), kOne);

@@ -22,30 +22,25 @@ class ScaleCopier {
  public:
   // Each lane gives its own line of the run.
   __device__ __forceinline__ void aim(int run, const WeightScales& weight, int group, int line) {
-#pragma unroll
-    for (int kind = 0; kind < 2; ++kind) {
-      if (kind == 1 && !weight.format.has_zero_points) break;
-      const Places& places = weight.places(kind == 1);
-      offsets_[kind][run] = skew_of(places, group) + places.of_line(line);
-    }
+    offsets_[0][run] = skew_of(weight.scales, group) + weight.scales.of_line(line);
+    if (weight.format.has_zero_points)
+      offsets_[1][run] = skew_of(weight.zero_points, group) + weight.zero_points.of_line(line);
+    if (run == 0 || run == 2) starts_[run / 2] = start_of(weight.scales, group);
   }
 
-  // The elements from `first` on. Runs 0, 1, 4 and 5 belong to the first weight.
+  // Runs 0, 1, 4 and 5 belong to the first weight. One warp does this in every step, so little is left to
+  // work out here.
   __device__ __forceinline__ void copy(const WeightScales& first_weight, const WeightScales& second_weight,
-                                       int group, int first, int count, int depth, uint32_t table) const {
-    const int shift = first_weight.block_shift;
-    const int blocks_left = ((depth - 1) >> shift) + 1 - (first >> shift);
-    const int blocks = min(((count - 1) >> shift) + 1, blocks_left);
-#pragma unroll
-    for (int kind = 0; kind < 2; ++kind) {
-      if (kind == 1 && !first_weight.format.has_zero_points) break;
-#pragma unroll
-      for (int which = 0; which < (kRuns > 2 ? 2 : 1); ++which) {
-        const Places& places = (which == 0 ? first_weight : second_weight).places(kind == 1);
-        copy_runs(places, offsets_[kind], which, group, first, blocks * places.size,
-                  blocks_left * places.size, table + kind * Table::kBytes + 4 * lane_index());
-      }
-    }
+                                       int group, int step, int step_elements, uint32_t table) const {
+    const Step at{step, step * step_elements, first_weight.block_shift};
+    table += 4 * lane_index();
+    copy_runs<0>(first_weight.scales, starts_[0], offsets_[0], at, table);
+    copy_runs<1>(second_weight.scales, starts_[1], offsets_[0], at, table);
+    if (!first_weight.format.has_zero_points) return;
+    table += Table::kBytes;
+    copy_runs<0>(first_weight.zero_points, start_of(first_weight.zero_points, group), offsets_[1], at, table);
+    copy_runs<1>(second_weight.zero_points, start_of(second_weight.zero_points, group), offsets_[1], at,
+                 table);
   }
 
   __device__ __forceinline__ static int skew_of(const Places& places, int group) {
@@ -55,33 +50,49 @@ class ScaleCopier {
  private:
   static constexpr int kWords = Table::kWords;
 
-  __device__ __forceinline__ static void copy_runs(const Places& places, const int (&offsets)[kRuns],
-                                                   int which, int group, int first, int bytes, int bytes_left,
+  struct Step {
+    int index;
+    int first_element;
+    int block_shift;
+  };
+
+  __device__ __forceinline__ static int word() { return lane_index() % kWords; }
+
+  // Opaque, or the compiler would work it out again in every step.
+  __device__ __forceinline__ static const uint8_t* start_of(const Places& places, int group) {
+    const uint8_t* start = places.of_group(group) +
+                           (word() * (4 + static_cast<int>(places.per_4_blocks)) - skew_of(places, group));
+    asm("" : "+l"(start));
+    return start;
+  }
+
+  template <int kWeight>
+  __device__ __forceinline__ static void copy_runs(const Places& places, const uint8_t* start,
+                                                   const int (&offsets)[kRuns], const Step& step,
                                                    uint32_t target) {
-    const int word = lane_index() % kWords;
-    const uint8_t* start =
-        places.of_group(group) - skew_of(places, group) + word * (4 + static_cast<int>(places.per_4_blocks));
-    const int ahead = places.of_element(first);
+    const int ahead = places.of_element(step.first_element);
     const auto for_each_copy = [&](int mask, auto&& body) {
 #pragma unroll
       for (int i = 0; i < kRuns * kWords; ++i) {
-        if (i / kWords / 2 % 2 != which) continue;
+        if (i / kWords / 2 % 2 != kWeight) continue;
         const int line = i % kWords * (kWarpSize / kWords) + lane_index() / kWords;
         body(target + 4 * kWarpSize * i, __shfl_sync(kAllLanes, (offsets[i / kWords] + ahead) & mask, line));
       }
     };
-    const int span = round_up(bytes + (places.skewed ? 3 : ahead & 3), 4);
-    if (span <= bytes_left) {
-      const int own = 4 * word < span ? 4 : 0;
+    if (step.index < places.whole_steps) {
+      const int own = 4 * word() < places.span ? 4 : 0;
       for_each_copy(~3,
                     [&](uint32_t to, int offset) { ptx::cp_async_streaming<4>(to, start + offset, own); });
     } else {
+      const int left = places.line_bytes - (step.first_element >> step.block_shift) * places.size;
+      const int bytes = min(places.step_bytes, left) - 4 * word();
       for_each_copy(~0, [&](uint32_t to, int offset) {
-        ptx::cp_async_streaming<4>(to, start + (offset & ~3), clamp((offset & 3) + bytes - 4 * word, 0, 4));
+        ptx::cp_async_streaming<4>(to, start + (offset & ~3), clamp((offset & 3) + bytes, 0, 4));
       });
     }
   }
 
+  const uint8_t* starts_[2] = {};  // of each weight's scales
   int offsets_[2][kRuns] = {};
 };
 

@@ -19,6 +19,11 @@ struct Places {
   int64_t per_128_elements;
   int32_t size;  // of one
   bool skewed;   // a line's may start within a word, as in checkpoints whose scales are not padded
+  // For copying them a step at a time:
+  int32_t line_bytes;
+  int32_t step_bytes;
+  int32_t span;         // of the aligned words that hold a step's
+  int32_t whole_steps;  // for which those words end within the line
 
   __device__ __forceinline__ const uint8_t* of_group(int group) const { return first + group * per_group; }
 
@@ -61,7 +66,7 @@ struct WeightScales {
   }
 };
 
-WeightScales place_scales(const quant::QuantizedTensor& weight);
+WeightScales place_scales(const quant::QuantizedTensor& weight, int step_elements);
 // Whether 32 bits hold every offset within a group.
 bool are_near(const quant::QuantizedTensor& weight);
 // Whether, beyond that, this many aligned words hold a line's scales for each step of so many elements.

@@ -31,6 +31,15 @@ Places measure(const auto& at, int block, int size) {
           .skewed = ((reinterpret_cast<intptr_t>(first) | to(1, 0, 0) | to(0, 1, 0)) & 3) != 0};
 }
 
+void plan_steps(Places& places, int block, int depth, int step_elements) {
+  places.line_bytes = ceil_div(depth, block) * places.size;
+  places.step_bytes = ceil_div(step_elements, block) * places.size;
+  const int most_skew = places.skewed || places.step_bytes % 4 != 0 ? 4 - places.size : 0;
+  places.span = round_up(places.step_bytes + most_skew, 4);
+  const int64_t first_blocks = max_of(places.line_bytes - places.span + places.size, 0) / places.size;
+  places.whole_steps = static_cast<int32_t>(ceil_div<int64_t>(first_blocks * block, step_elements));
+}
+
 // With room for the lines and blocks past the end, whose addresses are worked out but never read.
 bool is_near(const Matrix& matrix) {
   return std::abs(matrix.row_stride) * (matrix.rows + 256) +
@@ -40,7 +49,7 @@ bool is_near(const Matrix& matrix) {
 
 }  // namespace
 
-WeightScales place_scales(const quant::QuantizedTensor& weight) {
+WeightScales place_scales(const quant::QuantizedTensor& weight, int step_elements) {
   const int block = weight.format.block();
   const Matrix& globals = weight.row.global;
   WeightScales placed{
@@ -60,6 +69,9 @@ WeightScales place_scales(const quant::QuantizedTensor& weight) {
     return weight.zero_points[group].at<uint8_t>(line, element / block);
   };
   if (weight.format.has_zero_points) placed.zero_points = measure(zero_point_at, block, 1);
+  for (Places* places : {&placed.scales, &placed.zero_points}) {
+    if (places->size > 0) plan_steps(*places, block, weight.cols, step_elements);
+  }
   return placed;
 }
 
@@ -69,13 +81,10 @@ bool are_near(const quant::QuantizedTensor& weight) {
 }
 
 bool lie_in_words(const quant::QuantizedTensor& weight, int step_elements, int words) {
-  const WeightScales placed = place_scales(weight);
-  const int blocks = ceil_div(step_elements, weight.format.block());
+  const WeightScales placed = place_scales(weight, step_elements);
   const auto fit = [&](const Places& places) {
-    const int bytes = blocks * places.size;
     const bool consecutive = places.per_block == places.size || weight.cols <= weight.format.block();
-    return (consecutive || places.size == 4) &&
-           bytes + (places.skewed || bytes % 4 != 0 ? 4 - places.size : 0) <= 4 * words;
+    return (consecutive || places.size == 4) && places.span <= 4 * words;
   };
   return are_near(weight) && fit(placed.scales) &&
          (!weight.format.has_zero_points || fit(placed.zero_points));
@@ -100,7 +109,9 @@ bool have_tables(const Problem& product) {
 Params describe(const Problem& product, int half_channels) {
   const quant::QuantizedTensor* up = product.second.b.quantized;
   const bool pairs = product.multiplies_pairs();
-  const Half first{.codes = product.b.quantized->row.codes, .scales = place_scales(*product.b.quantized)};
+  const int step_elements = 8 * kStepBytes / quant::element_bits(product.b.quantized->format.family);
+  const Half first{.codes = product.b.quantized->row.codes,
+                   .scales = place_scales(*product.b.quantized, step_elements)};
   Half second = first;
   if (pairs) {
     second.first_column =
@@ -108,7 +119,7 @@ Params describe(const Problem& product, int half_channels) {
     second.first_line = up != nullptr ? 0 : second.first_column;
     if (up != nullptr) {
       second.codes = up->row.codes;
-      second.scales = place_scales(*up);
+      second.scales = place_scales(*up, step_elements);
     }
   } else {
     second.first_output = half_channels;

@@ -106,7 +106,7 @@ Launch describe(const Problem& product, const Matrix& rows) {
     MatrixStack codes = packed::codes_in_pairs(own);
     codes.first = codes.first.row_range(launch.first_lines[part], lines);
     params.b_maps[part] = cuda::map_stack(codes, kBoxSide, dgrad ? kBoxSide : packed::kQuadBytes / 2);
-    launch.scales[part] = packed::place_scales(own);
+    launch.scales[part] = packed::place_scales(own, launch.step_terms);
   }
   if (parts == 1) launch.scales[1] = launch.scales[0];
   return launch;

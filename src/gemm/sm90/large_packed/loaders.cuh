@@ -62,8 +62,7 @@ __device__ __forceinline__ void load_by_tma(const Launch& launch) {
     }
     for_each_step(launch, tile, stages, [&](int part, int step, int column) {
       if constexpr (!kDgrad) {
-        scales.copy(launch.scales[0], launch.scales[1], tile.group, column, launch.step_terms,
-                    launch.elements, stages.scales());
+        scales.copy(launch.scales[0], launch.scales[1], tile.group, step, launch.step_terms, stages.scales());
         ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
       }
       if (!ptx::elect_sync()) return;

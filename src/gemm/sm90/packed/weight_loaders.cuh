@@ -84,16 +84,12 @@ __device__ __forceinline__ void load_scales(const Launch& launch) {
       const Line line = line_of(params, job.tile, run / 2, run % 2 * kWarpSize + lane_index());
       copier.aim(run, params.halves[run / 2].scales, group, line.index);
       // A short tile would not cover the epilogue's trip to DRAM.
-      const Matrix& bias = params.epilogue.bias;
-      if (bias)
-        ptx::prefetch_l2_if(true,
-                            bias.advanced(group * bias.row_stride + line.column * bias.col_stride).data);
+      if (params.epilogue.bias) ptx::prefetch_l2_if(true, bias_at(params.epilogue.bias, group, line.column));
     }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stages.advance()) {
       stages.wait_for_last_phase(shared.stage_empty);
-      copier.copy(params.halves[0].scales, params.halves[1].scales, group, step * Sizes::kStepElements,
-                  Sizes::kStepElements, params.depth(),
+      copier.copy(params.halves[0].scales, params.halves[1].scales, group, step, Sizes::kStepElements,
                   ptx::shared_address(stage_at<Sizes>(launch, stages).scales));
       ptx::cp_async_mbarrier_arrive_noinc(stages.barrier(shared.stage_full));
     }
