@@ -10,6 +10,7 @@
 // A recipe gathers and quantizes the two operands of each product just before it, and no quantized copy is
 // kept. adapter.h says what a low-rank adapter adds.
 #include "experts/products.h"
+#include "gemm/fallback/steps.h"
 #include "gemm/select.h"
 
 namespace turnout::experts {
@@ -22,6 +23,14 @@ using gemm::Problem;
 
 bool needs_copy(const Call& call, const Problem& product) {
   return (product.a.gathered || product.b.gathered) && !gemm::gathers_in_loader(call.queue(), product);
+}
+
+// It takes the same scratch whether or not they are aligned already.
+MatrixStack aligned_rows(Stage& stage, const MatrixStack& rows, bool are_aligned) {
+  const gemm::CopyStack copy{rows, stage.take_stack(rows.first.dtype, 1, rows.first.rows, rows.first.cols)};
+  if (are_aligned) return rows;
+  stage.for_each(copy.items(), copy);
+  return copy.to;
 }
 
 // A scale that spans tokens, and the pre-activations, need the whole batch at once.
@@ -90,6 +99,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
   // Tokens that are not aligned are always copied, or the size of the batch would decide which kernel they
   // get.
   const bool loadable = !call.queue().on_gpu || in_parts || layer.x.matrix().rows_aligned();
+  // Beside packed weights that copy is not sorted, since their scratch would then depend on the strides.
+  const bool stays_gathered = call.queue().on_gpu && layer.w_up.quantized && !layer.is_sorted();
 
   const auto run_part = [&](Stage stage, int64_t first, int64_t count) {
     sorted.take(first, count);
@@ -101,7 +112,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                    .bias = layer.b_up.matrix(),
                    .activation = layer.activation,
                    .preactivation = preactivation.matrix()};
-    if (!loadable || layer.weighs_inputs())
+    if (stays_gathered) up.a.data = aligned_rows(stage, up.a.data, loadable);
+    if (!(loadable || stays_gathered) || layer.weighs_inputs())
       up.a = sorted.copy(stage, up.a, room_for_copy(stage, sorted, up.a, results), layer.weighs_inputs());
     AdapterSteps adapter(stage, layer.lora_up, up);
     adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up) || adapter.copy_pays(call.queue()),

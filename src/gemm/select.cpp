@@ -47,11 +47,6 @@ constexpr int64_t kLeastRowsInPart = 256;
 // For dequantized weights, where the fallback is all but certain not to run.
 constexpr int64_t kUnlikelyScratchBytes = int64_t{16} << 20;
 
-int64_t knob(const char* name, int64_t value) {
-  const char* text = getenv(name);
-  return text ? atoll(text) : value;
-}  // KNOB
-
 bool has_at_most(int64_t mean_rows, const Problem& product) {
   return product.groups.likely_rows() <= mean_rows * product.groups.count;
 }
@@ -71,15 +66,15 @@ Hoppers hoppers() {
 
 bool large_tiles_beat_scratch(const Problem& product) {
   return product.b.quantized != nullptr && !product.by_recipe &&
-         (product.batch_invariant || has_at_most(knob("TN_S", kMostLargeTileRows), product) ||
+         (product.batch_invariant || has_at_most(kMostLargeTileRows, product) ||
           product.b.quantized->format.has_float_scales() || !fallback::can_gather(product));
 }
 
 // Whether Hopper's large tiles will take packed weights, unless their addresses or a setting forbid it.
-bool expects_large_tiles([[maybe_unused]] const Problem& product) {
+bool expects_large_tiles([[maybe_unused]] const Problem& product,
+                         [[maybe_unused]] Hoppers least = Hoppers::kAll) {
 #if TURNOUT_WITH_CUDA
-  return large_tiles_beat_scratch(product) && sm90::large_packed::takes_shapes(product) &&
-         hoppers() == Hoppers::kAll;
+  return large_tiles_beat_scratch(product) && sm90::large_packed::takes_shapes(product) && hoppers() >= least;
 #else
   return false;
 #endif
@@ -90,15 +85,15 @@ bool pays_whole(const Problem& product, const Card& card) {
     return product.next == nullptr || has_at_most(kMostStreamingRows, product);
   // A recipe keeps to one order of its terms, whatever the batch.
   if (product.by_recipe) return false;
-  if (product.next != nullptr && card.compute_capability > 0)
-    return has_at_most(knob("TN_L", kMostLowTileRows), product);
+  if (product.next != nullptr && card.compute_capability > 0) return has_at_most(kMostLowTileRows, product);
   return product.batch_invariant || has_at_most(kMostPackedRows, product) ||
-         (product.a.gathered && !fallback::can_gather(product) && expects_large_tiles(product));
+         (card.compute_capability > 0 && product.a.gathered && !fallback::can_gather(product) &&
+          expects_large_tiles(product));
 }
 
 bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
   return large_tiles_beat_scratch(product) &&
-         (product.kind == Kind::kDgrad || !has_at_most(knob("TN_L", kMostLowTileRows), product));
+         (product.kind == Kind::kDgrad || !has_at_most(kMostLowTileRows, product));
 }
 
 // Decoding only streams its weights, which our kernels do in fewer launches.
@@ -201,10 +196,11 @@ void run(Stage stage, const Problem& product) {
 }
 
 bool gathers_in_loader(const Queue& queue, const Problem& product) {
-  if (product.by_recipe) return true;  // its quantizer does
+  if (product.by_recipe || product.rounds_rows) return true;  // whatever rounds them does
   // Large tiles reorder an fprop's rows first, and the tokens are fewer than their sorted copies. In a dgrad,
   // gathering would hold up the loads of the scales.
-  if (queue.on_gpu && expects_large_tiles(product)) return product.kind == Kind::kFprop;
+  const bool fprop = product.kind == Kind::kFprop;
+  if (queue.on_gpu && expects_large_tiles(product, fprop ? Hoppers::kAll : Hoppers::kPerhaps)) return fprop;
   if (select(product, least_card(queue)) == nullptr && !fallback::can_gather(product)) return false;
   if (!queue.on_gpu || has_at_most(kMostStreamingRows, product)) return true;
   if (product.kind == Kind::kWgrad)
@@ -233,7 +229,7 @@ bool gathers_codes(const Stage& stage, const Problem& product) {
 }
 
 bool rounds_rows_in_loader(const Queue& queue, const GroupTable& groups) {
-  return queue.on_gpu && groups.likely_rows() <= knob("TN_R", kMostRoundedRows) * groups.count &&
+  return queue.on_gpu && groups.likely_rows() <= kMostRoundedRows * groups.count &&
          hoppers() == Hoppers::kAll;
 }
 

@@ -120,7 +120,7 @@ TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
   EXPECT_FALSE(takes_large_tiles(packed(897)));
   Problem dgrad = packed(1);
   dgrad.kind = Kind::kDgrad;
-  dgrad.b.transposed = false;
+  dgrad.b.transposed = dgrad.a.gathered = false;
   EXPECT_EQ(takes_large_tiles(dgrad), is_hopper);
 }
 

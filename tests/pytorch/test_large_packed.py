@@ -56,7 +56,9 @@ def check_both_passes(w, dtype, want, dgrad=True):
 def test_both_passes(name, dtype, fan_in, fan_out):
     w = packed(uneven(len(SIZES), fan_in, fan_out), name)
     # Where a float32 scale changes with every term of a dgrad, the weights go through scratch.
-    check_both_passes(w, dtype, values(w, dtype), dgrad=not name.endswith(("rows", "1x128")) or "int4" in name)
+    check_both_passes(
+        w, dtype, values(w, dtype), dgrad=not name.endswith(("rows", "1x128")) or "int4" in name
+    )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -67,7 +69,9 @@ def test_int4_scales_of_either_type(rows, made_from, dtype):
     x, sizes = torch.randn(2 * rows, 576, device="cuda").to(dtype).requires_grad_(), [rows, rows]
     out = grouped_gemm(x, w, torch.tensor(sizes, device="cuda"))
     assert_close(out, grouped_product(x.double(), values(w, dtype), sizes))
-    assert_close(torch.autograd.grad(out, x, out)[0], grouped_product(out.double(), values(w, dtype).mT, sizes))
+    assert_close(
+        torch.autograd.grad(out, x, out)[0], grouped_product(out.double(), values(w, dtype).mT, sizes)
+    )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -114,7 +118,10 @@ def test_layer(name, dtype, gates):
     grad_out = torch.randn_like(layer["x"])
 
     def weights(convert):
-        return {"w_up": tuple(map(convert, ups)) if gates == "pair" else convert(ups[0]), "w_down": convert(w_down)}
+        return {
+            "w_up": tuple(map(convert, ups)) if gates == "pair" else convert(ups[0]),
+            "w_down": convert(w_down),
+        }
 
     got = differentiate(experts, layer, grad_out, **weights(lambda w: w), **options)
     exactly = {"dtype": torch.float64, "stored_as": dtype} | weights(lambda w: values(w, dtype))
@@ -134,6 +141,35 @@ def test_a_token_has_the_same_bits_in_every_tile(name, dtype):
         assert torch.equal(experts(**part, batch_invariant=True), whole[-count:])
 
 
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
+def test_swizzled_scales_at_an_odd_address(name, rows):
+    w = quantize(uneven(2, 512, 256).mT.contiguous(), name, batch_dim=0, swizzle=True)
+    scales = w.row.scale.view(torch.uint8)
+    shifted = scales.new_empty(scales.numel() + 1)[1:].view(scales.shape).copy_(scales)
+    moved = Quantized.from_parts(name, w.row.data, shifted, batch_dim=0, swizzled=True)
+    x, sizes = torch.randn(2 * rows, 512, device="cuda").bfloat16(), torch.tensor([rows, rows], device="cuda")
+    assert torch.equal(grouped_gemm(x, moved.mT, sizes), grouped_gemm(x, w.mT, sizes))
+
+
+def test_rows_outside_the_groups_are_zero_beside_an_infinite_scale():
+    parts = quantize(uneven(40, 512, 256).mT.contiguous(), "nvfp4", batch_dim=0).row
+    infinite = torch.full((40,), torch.inf, device="cuda")
+    w = Quantized.from_parts("nvfp4", parts.data, parts.scale, batch_dim=0, multiplier=infinite).mT
+    x = torch.randn(35000, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    out = grouped_gemm(x, w, torch.full((40,), 500, device="cuda"))
+    assert not torch.autograd.grad(out, x, torch.ones_like(out))[0][20000:].any()
+
+
+@pytest.mark.parametrize("tokens", [5, 300])
+@pytest.mark.parametrize("name", ["mxfp4", "fp8 128x128"])
+def test_strides_of_the_tokens_change_no_bit(name, tokens):
+    layer = random_layer(torch.device("cuda"), tokens=tokens, d=256, n=128, experts=4)
+    layer |= {"w_up": packed(uneven(4, 256, 256), name), "w_down": packed(uneven(4, 128, 256), name)}
+    stepped = layer["x"].new_empty(tokens, 513)[:, 1::2].copy_(layer["x"])
+    assert torch.equal(experts(**layer | {"x": stepped}), experts(**layer))
+
+
 def test_no_weights_go_to_scratch():
     w = packed(uneven(16, 2048, 2048), "mxfp4")
     x = torch.randn(16 * 300, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -149,7 +185,10 @@ def test_no_weights_go_to_scratch():
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_few_tokens_are_rounded_as_the_recipe_says(tokens, portable):
     layer = random_layer(torch.device("cuda"), torch.bfloat16, tokens=tokens, d=384, n=256, experts=8)
-    layer |= {"w_up": packed(uneven(8, 384, 512), "fp8 128x128"), "w_down": packed(uneven(8, 256, 384), "fp8 128x128")}
+    layer |= {
+        "w_up": packed(uneven(8, 384, 512), "fp8 128x128"),
+        "w_down": packed(uneven(8, 256, 384), "fp8 128x128"),
+    }
     want = experts(**layer, recipe="fp8_block", batch_invariant=True).double()
     turnout.force_portable(portable)
     try:

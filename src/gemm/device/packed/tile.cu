@@ -84,7 +84,8 @@ bool lie_in_words(const quant::QuantizedTensor& weight, int step_elements, int w
   const WeightScales placed = place_scales(weight, step_elements);
   const auto fit = [&](const Places& places) {
     const bool consecutive = places.per_block == places.size || weight.cols <= weight.format.block();
-    return (consecutive || places.size == 4) && places.span <= 4 * words;
+    const bool spills_into_next_tile = places.skewed && places.per_4_blocks != 0;
+    return (consecutive || places.size == 4) && !spills_into_next_tile && places.span <= 4 * words;
   };
   return are_near(weight) && fit(placed.scales) &&
          (!weight.format.has_zero_points || fit(placed.zero_points));

@@ -18,6 +18,7 @@ class DgradScales {
     group_ = tile.group;
     element_ = tile.n + warp_ / 4 * kHalfColumns + (kHasTable ? lane_index() % 4 * kWarpSize : 0);
     mantissa_ = {};
+    global_ = 1;
     begin_part(0);
     load_next();
   }
