@@ -236,6 +236,17 @@ assert sum("experts" in name for name, p in model.named_parameters() if p.requir
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_pickled_model_needs_no_import(checkpoints, tmp_path):
+    model = adapted(checkpoints("qwen3_moe in nvfp4").ours())
+    torch.save((model, tokens_on(), logits(model)), tmp_path / "model.pt")
+    program = f"""
+import torch
+model, tokens, want = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+torch.testing.assert_close(model(tokens).logits, want)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_model_that_does_not_ask_for_turnout_is_left_alone(checkpoints):
     ours, eager = checkpoints("qwen3_moe").both()
     ours.set_experts_implementation("grouped_mm")

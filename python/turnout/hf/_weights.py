@@ -122,18 +122,26 @@ def placeholder(packing: Packing, array: str, shape: Shape) -> nn.Parameter:
     return nn.Parameter(torch.empty(stored_shape, dtype=getattr(torch, dtype), device="meta"), False)
 
 
-def _require_turnout(module: Any, inputs: Any) -> None:
-    if not asks_for_turnout(module.config):
-        raise ValueError(
-            f"turnout.hf: packed experts need experts_implementation={IMPLEMENTATION!r}, got "
-            f"{getattr(module.config, _private.IMPLEMENTATION)!r}. For another, first call dequantize()"
-        )
+class _Guard:
+    """The hook of a packed module. Making one prepares PEFT, also in a process that unpickles the module."""
+
+    def __init__(self) -> None:
+        _peft.prepare()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def __call__(self, module: Any, inputs: Any) -> None:
+        if not asks_for_turnout(module.config):
+            raise ValueError(
+                f"turnout.hf: packed experts need experts_implementation={IMPLEMENTATION!r}, got "
+                f"{getattr(module.config, _private.IMPLEMENTATION)!r}. For another, first call dequantize()"
+            )
 
 
 def mark_packed(module: Any, config: Any, packings: dict[str, Packing]) -> None:
-    _peft.prepare()
     module.frozen_weights, module.config = packings, getattr(module, "config", config)
-    module.packed_guard = module.register_forward_pre_hook(_require_turnout)
+    module.packed_guard = module.register_forward_pre_hook(_Guard())
 
 
 def unpack(module: Any, dtype: torch.dtype) -> None:
