@@ -217,6 +217,15 @@ TEST_F(AroundTheLibrary, LeavesWhatBreaksItsRulesOrWouldBeRoundedTwice) {
   }));
 }
 
+TEST_F(AroundTheLibrary, LeavesAPairWhoseUpsWouldStartMisaligned) {
+  product.epilogue = {.finish = Finish::kActivate};
+  for (const int width : {kOut, kOut - 4}) {
+    product.b = product.second.b = {integers(kGroups, width, kIn).transposed()};
+    product.out.data.first.cols = width;
+    EXPECT_EQ(takes(product), width == kOut);
+  }
+}
+
 TEST(VerifyGpu, RefusesBadArguments) {
   turnout_verdict verdict{};
   EXPECT_EQ(turnout_verify_gpu(0, nullptr, nullptr), TURNOUT_INVALID_VALUE);

@@ -63,8 +63,9 @@ void require_release(size_t least) {
   if (version >= least) return;
   fail(TURNOUT_UNSUPPORTED, "cuBLAS must be release ", least / 10000, ".", least / 100 % 100,
        " or later, got ", version / 10000, ".", version / 100 % 100,
-       ". Run `pip install --upgrade nvidia-cublas`, or set TURNOUT_CUBLASLT_LIBRARY to a newer "
-       "libcublasLt.so.13");
+       ". Run `pip install --upgrade nvidia-cublas`",
+       // A framework's own release 12 would still be preferred.
+       version < 130000 ? ", and" : ", or", " set TURNOUT_CUBLASLT_LIBRARY to a newer libcublasLt.so.13");
 }
 
 void check_status(Status status, const char* doing) {

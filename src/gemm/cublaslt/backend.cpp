@@ -69,6 +69,8 @@ bool takes_results(const Problem& product) {
     return false;
   if (product.kind == Kind::kWgrad)
     return product.b.matrix().cols == product.output_width() && fits(with_contiguous_rows(product.out.data));
+  // A pair's up half is a result of its own.
+  if (product.second.b && product.product_width() / 2 * size_of(dtype) % kAlignment != 0) return false;
   // A bias of a wider type would be rounded before it is added.
   if (epilogue.bias && (epilogue.bias.dtype != dtype || !has_whole_pieces(epilogue.bias))) return false;
   if (epilogue.finish == Finish::kStore) return fits(product.out.data) && !epilogue.accumulate;
