@@ -220,9 +220,6 @@ bool gathers_freely(const Stage& stage, const Problem& product) {
 }
 
 bool gathers_codes(const Stage& stage, const Problem& product) {
-  if (getenv("TN_GC"))
-    return stage.runs() && product.product_width() <= atoi(getenv("TN_GC")) &&
-           select(product, current_card(stage.queue()));  // KNOB
   return stage.runs() &&
          (product.product_width() <= kWidestGatheringCodes || has_at_most(kMostStreamingRows, product)) &&
          select(product, current_card(stage.queue())) != nullptr;

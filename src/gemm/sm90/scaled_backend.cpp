@@ -101,9 +101,7 @@ bool takes_quantizing(const Problem& product) {
   const bool can_pair = !has_paired_gates(product) || product.output_width() % cuda::kBoxSide == 0;
   return can_pair && product.b.dtype() == DType::kFloat8E4M3 && is_k_major(product.b.data) &&
          cuda::is_mappable(as_loaded(product.a.matrix())) &&
-         cuda::is_mappable(as_loaded(product.b.data.transposed())) &&
-         !(getenv("TN_UNFUSED") &&
-           (atoi(getenv("TN_UNFUSED")) == 1 || product.kind == Kind::kDgrad));  // KNOB
+         cuda::is_mappable(as_loaded(product.b.data.transposed()));
 }
 
 void run_quantizing(void* stream, const Problem& product) {
@@ -118,7 +116,6 @@ void run_quantizing(void* stream, const Problem& product) {
     params.tiling.stages = kScaledOperandBoxes * kTileK / (kTileM + kWideTileN);
   }
   params.slots = product.slots;
-  params.second_chunk = getenv("TN_NOW") ? atoi(getenv("TN_NOW")) : 0;  // KNOB
   params.activation = epilogue.activation;
   params.preactivation = epilogue.preactivation;
   params.grad_preactivation = epilogue.grad_preactivation;

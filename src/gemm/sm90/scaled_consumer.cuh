@@ -99,7 +99,7 @@ class ScaledConsumer {
       const TileBias<BFloat16> bias(params_, columns, strip, TileEpilogue::kTakesBias && steps > 0);
       epilogue.prepare(strip);
       Accumulators<kWideTileN> accumulators{};
-      const int run = params_.second_chunk == 1 ? 0 : steps >> epilogue.pieces.log_count();  // KNOB
+      const int run = steps >> epilogue.pieces.log_count();
 #pragma unroll 1
       for (int done = 0, count = warpgroup() * (run / 2);; count = run) {
         const bool is_last = !epilogue.pieces.any_left();
