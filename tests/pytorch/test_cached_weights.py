@@ -137,8 +137,56 @@ def test_a_copy_goes_with_its_weight_and_blocks_nest(made):
             layer(x)
         layer(x)
         assert [codes() is not None for codes in made] == [True] * 2
-        del layer
+        layer.float()
         assert [codes() is not None for codes in made] == [False] * 2
+
+
+def test_parameters_can_be_swapped_beside_their_copies(monkeypatch):
+    monkeypatch.setattr(torch.__future__, "get_swap_module_params_on_conversion", lambda: True)
+    layer, x = module()
+    with torch.no_grad():
+        with cached_weights():
+            layer(x)
+            CHANGES["load"](layer)
+            after = layer(x)
+        assert torch.equal(after, layer(x))
+
+
+def test_a_new_alias_is_not_taken_for_an_old_one():
+    """Each `.data` has a version of its own, which stays 0."""
+    x, w, sizes = torch.randn(4, 64).to(BF16), torch.randn(1, 64, 64).to(BF16), torch.tensor([4])
+    with cached_weights():
+        before = grouped_gemm(x, w.data, sizes, recipe="fp8_block")
+        w[0, 7, 3] = 9
+        assert not torch.equal(grouped_gemm(x, w.data, sizes, recipe="fp8_block"), before)
+
+
+def test_blocks_may_end_in_any_order(made):
+    (layer, x), first, second = module(), cached_weights(), cached_weights()
+    with torch.no_grad(), contextlib.ExitStack() as other_thread:
+        with first:
+            other_thread.enter_context(second)
+            layer(x)
+        layer(x)
+    assert [codes() for codes in made] == [None] * 2
+
+
+@pytest.mark.parametrize("change", ["fused optimizer", "through data"])
+def test_a_later_microbatch_follows_what_changes_no_version(cpu_or_gpu, change):
+    if change == "through data" and cpu_or_gpu.type == "cuda":
+        pytest.skip("on a GPU it is an error that ends the process")
+    layer = te.GroupedLinear(3, 32, 48, bias=False, params_dtype=BF16, device=cpu_or_gpu)
+    x, sizes = torch.randn(20, 32, device=cpu_or_gpu, dtype=BF16), [5, 6, 9]
+    with te.autocast(recipe=Float8BlockScaling()), torch.no_grad():
+        first = layer(x, sizes, is_first_microbatch=True)
+        if change == "through data":
+            layer.weight1.data.mul_(2)
+        else:
+            step(layer, fused=True)
+            assert not layer._cached._entries
+        changed = layer(x, sizes, is_first_microbatch=False)
+        assert not torch.equal(changed, first)
+        assert torch.equal(changed, layer(x, sizes))
 
 
 @pytest.mark.parametrize("inside", ["forward", "backward"])

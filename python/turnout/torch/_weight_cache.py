@@ -1,6 +1,7 @@
 """Copies of weights that outlive a call: a recipe's quantized ones, and those that autocast makes."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,9 +20,9 @@ _STALE = "turnout: a cached weight was written through .data or by a foreign ker
 
 
 class _Entry(NamedTuple):
-    owners: list["weakref.ref[Any]"]
+    owners: list[object]
     stamp: list[tuple[int, int]]
-    samples: list[Tensor]
+    samples: Tensor
     copy: Any
 
 
@@ -31,12 +32,25 @@ def _sample(w: Tensor) -> Tensor:
     return w.detach()[(..., *steps)].view(getattr(torch, f"int{8 * w.itemsize}"))
 
 
-def _is_unchanged(w: Tensor, sample: Tensor) -> bool:
+def _is_unchanged(samples: Tensor, before: Tensor) -> bool:
     """The host does not wait for a GPU's answer, so there a change is an error."""
-    if w.device.type == "cpu":
-        return torch.equal(_sample(w), sample)
-    _private.assert_async((_sample(w) == sample).all(), _STALE)
+    if samples.device.type == "cpu":
+        return torch.equal(samples, before)
+    _private.assert_async((samples == before).all(), _STALE)
     return True
+
+
+@functools.cache
+def _live_caches() -> "weakref.WeakSet[WeightCache]":
+    """An optimizer's step empties them, since a fused one changes no weight's version."""
+    caches: weakref.WeakSet[WeightCache] = weakref.WeakSet()
+
+    def clear(*_: object) -> None:
+        for cache in list(caches):
+            cache._entries.clear()
+
+    register_optimizer_step_post_hook(clear)
+    return caches
 
 
 def can_cache(w: Tensor) -> bool:
@@ -49,16 +63,14 @@ def can_cache(w: Tensor) -> bool:
 
 
 class WeightCache:
-    """An entry goes with its weights, and is made anew once one has changed. A copy of a cache is empty."""
+    """An entry goes with its weights' memory, and is made anew after a change. A copy of a cache is empty."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
+        _live_caches().add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()
-
-    def clear(self, *_: object) -> None:
-        self._entries.clear()
 
     def get(self, weights: Sequence[Tensor], kind: Hashable, make: Callable[[], Copy]) -> Copy:
         """What `make` gives for these weights, or gave before. Each call may bring fresh views of them."""
@@ -72,26 +84,26 @@ class WeightCache:
         ]
         key = (kind, stream, *views)
         stamp = [(_private.version_of(w), w.data_ptr()) for w in weights]
-        watched = [*weights[:1], *weights[1:][-1:]]
         # What records operators, as selective checkpointing does, must not tell a hit from a miss.
         with _private.disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            entry = self._entries.get(key)
-            if entry is None or entry.stamp != stamp or not all(map(_is_unchanged, watched, entry.samples)):
+            entry, samples = self._entries.get(key), torch.stack([_sample(w) for w in weights])
+            if entry is None or entry.stamp != stamp or not _is_unchanged(samples, entry.samples):
                 entry = None
                 self._entries.pop(key, None)  # Before its successor is allocated.
-                samples = [_sample(w).clone() for w in watched]
                 entry = self._entries[key] = _Entry(self._watch(key, bases), stamp, samples, make())
         copy: Copy = entry.copy
         return copy
 
-    def _watch(self, key: Hashable, bases: list[Tensor]) -> list["weakref.ref[Any]"]:
+    def _watch(self, key: Hashable, bases: list[Tensor]) -> list[object]:
+        """No other tensor may get a base's id. A parameter is held, as a weak reference forbids swaps."""
         cache = weakref.ref(self)
 
         def forget(_: object) -> None:
             if (alive := cache()) is not None:
                 alive._entries.pop(key, None)
 
-        return [weakref.ref(owner, forget) for base in bases for owner in (base, base.untyped_storage())]
+        owners = [b if isinstance(b, torch.nn.Parameter) else weakref.ref(b, forget) for b in bases]
+        return [*owners, *(weakref.ref(base.untyped_storage(), forget) for base in bases)]
 
 
 # One for all threads: autograd's own run the forward pass again for activation checkpointing.
@@ -114,10 +126,7 @@ def cached_weights() -> Iterator[None]:
     """
     cache = open_cache() or WeightCache()
     _open.append(cache)
-    # Fused optimizers, and those that write to `.data`, leave a weight's version as it was.
-    hook = register_optimizer_step_post_hook(cache.clear)
     try:
         yield
     finally:
-        hook.remove()
-        _open.pop()
+        _open.remove(cache)
