@@ -39,7 +39,7 @@ typedef struct turnout_context {
   void* workspace;
   size_t workspace_bytes;
   /* If set, the call only checks its arguments and stores the workspace size that it needs here. It reads no
-   * tensor data and needs no GPU: the size follows from shapes, types, options and the kind of device. */
+   * tensor data and needs no GPU. The size follows from shapes, types, options and the visible cards. */
   size_t* query_workspace_bytes;
 } turnout_context;
 

@@ -157,7 +157,7 @@ TEST_P(Products, AdapterEntersAfterTheFactorsAndBeforeTheActivation) {
         .b = {weights(in, paired ? n : 2 * n, dtype), random_factors(2, 2 * n)},
         .second = {.b = {paired ? weights(in, n, dtype) : MatrixStack{}}},
         .adapter = {Operand::rows(random(all_rows, rank, dtype)),
-                    {stack_of(random(kGroups * rank, pitch, dtype, 0.1F), false).columns(0, 2 * n)}},
+                    {stack_of(random(int64_t{kGroups} * rank, pitch, dtype, 0.1F), false).columns(0, 2 * n)}},
         .out = Operand::rows(blank(all_rows, n, dtype)),
         .epilogue = {.finish = Finish::kActivate, .preactivation = h}};
     compute(product);
