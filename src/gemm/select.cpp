@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>  // KNOB
 
 #include "core/settings.h"
 #include "cuda/device.h"
@@ -39,7 +38,10 @@ constexpr int64_t kMostStreamingRows = 64;
 constexpr int64_t kWidestGatheringFprop = 1792;
 constexpr int64_t kWidestGatheringDgrad = 512;
 constexpr int64_t kWidestGatheringWgrad = 640;
-constexpr int64_t kWidestGatheringCodes = 1536;
+// Up to these widths of p, a product gains by gathering FP8 codes and quantizing its own results. A wider one
+// loses more on its idle tensor cores than a pass over the results takes.
+constexpr int64_t kWidestQuantizingFprop = 1536;
+constexpr int64_t kWidestQuantizingDgrad = 512;
 // A shard's batch is cut into parts to keep its scratch below the first, but only down to the second: with
 // fewer rows, a part would spend its time on reading the weights again.
 constexpr int64_t kSmallScratchBytes = int64_t{512} << 20;
@@ -81,6 +83,11 @@ bool expects_large_tiles([[maybe_unused]] const Problem& product,
 }
 
 bool pays_whole(const Problem& product, const Card& card) {
+  if (quantizes_results(product)) {
+    return has_at_most(kMostStreamingRows, product) ||
+           product.product_width() <=
+               (product.kind == Kind::kFprop ? kWidestQuantizingFprop : kWidestQuantizingDgrad);
+  }
   if (product.b.quantized == nullptr)
     return product.next == nullptr || has_at_most(kMostStreamingRows, product);
   // A recipe keeps to one order of its terms, whatever the batch.
@@ -220,9 +227,7 @@ bool gathers_freely(const Stage& stage, const Problem& product) {
 }
 
 bool gathers_codes(const Stage& stage, const Problem& product) {
-  return stage.runs() &&
-         (product.product_width() <= kWidestGatheringCodes || has_at_most(kMostStreamingRows, product)) &&
-         select(product, current_card(stage.queue())) != nullptr;
+  return stage.runs() && select(product, current_card(stage.queue())) != nullptr;
 }
 
 bool rounds_rows_in_loader(const Queue& queue, const GroupTable& groups) {
