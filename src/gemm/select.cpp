@@ -98,13 +98,13 @@ bool pays_whole(const Problem& product, const Card& card) {
           expects_large_tiles(product));
 }
 
-bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
+[[maybe_unused]] bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
   return large_tiles_beat_scratch(product) &&
          (product.kind == Kind::kDgrad || !has_at_most(kMostLowTileRows, product));
 }
 
 // Decoding only streams its weights, which our kernels do in fewer launches.
-bool pays_in_cublaslt(const Problem& product, const Card& card) {
+[[maybe_unused]] bool pays_in_cublaslt(const Problem& product, const Card& card) {
   return (card.paths & cublaslt::path_of(product)) != 0 && !product.batch_invariant &&
          (!has_at_most(kMostStreamingRows, product) || settings().cublaslt == CublasLtUse::kAlways);
 }
