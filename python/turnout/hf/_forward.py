@@ -50,6 +50,14 @@ def _gate(module: Any, traits: Traits, rows: Tensor) -> Any:
     )
 
 
+def _adapted(result: Tensor, rows: Tensor, lora: Lora | None, sizes: Tensor) -> Tensor:
+    if lora is None:
+        return result
+    for factor in lora[:2]:
+        rows = grouped_gemm(rows, factor.to(rows.dtype), sizes)
+    return result.add(rows, alpha=lora[2])
+
+
 def _unfused(
     module: Any,
     traits: Traits,
@@ -68,13 +76,6 @@ def _unfused(
             return framework_grouped_gemm(rows, w, slots.group_sizes, bias=bias)
         return grouped_gemm(rows, w, slots.group_sizes, bias=bias, recipe=layer["recipe"])
 
-    def adapted(result: Tensor, rows: Tensor, lora: Lora | None) -> Tensor:
-        if lora is None:
-            return result
-        for factor in lora[:2]:
-            rows = grouped_gemm(rows, factor.to(rows.dtype), slots.group_sizes)
-        return result.add(rows, alpha=lora[2])
-
     rows = dispatch(x, slots)
     if traits.weight_inputs:
         rows, weights = (rows * weights.flatten()[slots.order, None]).to(rows.dtype), torch.ones_like(weights)
@@ -83,9 +84,11 @@ def _unfused(
         up = torch.cat([project(rows, w, b) for w, b in zip(layer["w_up"], biases, strict=True)], -1)
     else:
         up = project(rows, layer["w_up"], layer["b_up"])
-    rows = _gate(module, traits, adapted(up, rows, layer.get("lora_up")))
+    rows = _gate(module, traits, _adapted(up, rows, layer.get("lora_up"), slots.group_sizes))
     del up
-    rows = adapted(project(rows, layer["w_down"], layer["b_down"]), rows, layer.get("lora_down"))
+    rows = _adapted(
+        project(rows, layer["w_down"], layer["b_down"]), rows, layer.get("lora_down"), slots.group_sizes
+    )
     if _has_norm(module):
         rows = getattr(module, _private.POST_NORM)(rows, ids.flatten()[slots.order].clamp(0, count - 1))
     return combine(rows, slots, weights)
