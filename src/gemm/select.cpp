@@ -26,7 +26,7 @@ constexpr int64_t kMostRoundedRows = 1;
 // Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless
 // it leaves scales along the sum.
 constexpr int64_t kMostLargeTileRows = 896;
-// Up to here, such low tiles beat dequantizing the weights into scratch.
+// Up to here, the kernels for few rows beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
 // Up to here products only stream their weights, and two that share a launch save 4 to 10 µs. They must

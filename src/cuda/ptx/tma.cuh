@@ -40,11 +40,6 @@ __device__ __forceinline__ void tma_load_streaming(uint32_t target, const cuda::
       : "memory");
 }
 
-__device__ __forceinline__ void tma_prefetch(const cuda::TensorMap& map, int3 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x),
-               "r"(at.y), "r"(at.z));
-}
-
 // To the same address and barrier in each block of the cluster whose bit is set in `blocks`.
 __device__ __forceinline__ void tma_load_multicast(uint32_t target, const cuda::TensorMap& map, int3 at,
                                                    uint32_t barrier, uint16_t blocks) {
