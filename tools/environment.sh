@@ -79,6 +79,6 @@ case $group in
     # Failing this, CMake fetches GoogleTest's source.
     [[ -d /usr/include/gtest ]] || unpack_debian_package libgtest-dev || true
     ;;&
-  test | lint | wheel) pip_install --group "$group" ;;
+  test | lint | wheel) pip_install --no-compile --group "$group" ;;
   *) fail "there is no group $group" ;;
 esac

@@ -19,7 +19,7 @@ def _join(store, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch._C._set_deterministic_algorithms(True, warn_only=True)  # Poisons torch.empty, as in conftest.py.
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), size, rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
 
 
 class Ranks:

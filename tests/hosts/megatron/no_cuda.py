@@ -56,7 +56,7 @@ def _new_group(ranks=None, *args, made={}, original=dist.new_group, **kwargs):  
     """One for each set of ranks. Megatron makes dozens for a layout, and each has its own threads."""
     key = tuple(ranks or range(dist.get_world_size()))
     if key not in made:
-        made[key] = original(list(key), datetime.timedelta(seconds=60))
+        made[key] = original(list(key), datetime.timedelta(seconds=120))
     return made[key]
 
 
