@@ -5,6 +5,9 @@ from typing import NamedTuple
 from turnout import _C
 
 GROUPED, GROUPED_MXFP8, BATCHED_MXFP8 = 1, 2, 4  # turnout_path
+# From this mean on, a host's own product is worth taking where cuBLASLt is lacking. With fewer rows for each
+# expert, the time goes into reading the weights. This was estimated, not measured.
+LEAST_MEAN_ROWS = 128
 
 
 class Verdict(NamedTuple):
@@ -13,6 +16,10 @@ class Verdict(NamedTuple):
     offered: int = 0
     passed: int = 0
     warning: str = ""
+
+    @property
+    def lacks_grouped(self) -> bool:
+        return self.offered & ~self.passed & GROUPED != 0
 
 
 def verify(device: int, stream: int = 0) -> Verdict:

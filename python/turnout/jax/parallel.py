@@ -126,6 +126,22 @@ def expert_parallel(
     Returns:
         y, with the shape of x, and an int32 scalar: the slots that this shard dropped for lack of capacity.
     """
+    return over_shards(experts, x, ids, weights, w_up, w_down, group, mode, capacity_factor, experts_options)
+
+
+def over_shards(
+    local: Callable[..., Array],
+    x: Array,
+    ids: Array,
+    weights: Array,
+    w_up: Weight | tuple[Weight, Weight],
+    w_down: Weight,
+    group: Hashable,
+    mode: Mode,
+    capacity_factor: float | None,
+    experts_options: dict[str, Any],
+) -> tuple[Array, Array]:
+    """`expert_parallel`, in which each shard calls `local` as it would `experts`."""
     operation = "expert_parallel"
     capacity_factor = known(operation, "capacity_factor", capacity_factor)
     check_parallel_options(operation, mode, capacity_factor)
@@ -143,7 +159,7 @@ def expert_parallel(
     def run(x: Array, ids: Array, weights: Array) -> Array:
         # With even routing a shard keeps as many slots as its own tokens have, whatever else the call holds.
         total = max(local_experts * ids.size // max(own.ids.size, 1), local_experts) or None
-        return experts(
+        return local(
             x, ids, weights, w_up, w_down, expert_offset=offset, total_experts=total, **experts_options
         )
 

@@ -8,8 +8,10 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from turnout._rules.options import Mode
-from turnout.jax import expert_parallel, experts, update_bias
+from turnout.jax import experts, update_bias
+from turnout.jax.parallel import over_shards
 from turnout.maxtext import _private
+from turnout.maxtext._framework_product import fastest_experts
 from turnout.maxtext._mesh import Layout
 from turnout.maxtext._settings import experts_options, setting
 
@@ -99,6 +101,8 @@ def _experts(
     options, group, width = experts_options(layer.config), layout.experts, layout.width
     if width and not isinstance(w_up, tuple):  # Each shard needs the same columns of both halves.
         w_up = tuple(jnp.split(w_up, 2, axis=2))
+    # Tokamax's kernels do not say over which axes their results vary.
+    local = experts if layer.config.check_vma else fastest_experts
 
     def on_shard(
         x: Array, ids: Array, weights: Array, w_up: Any, w_down: Array, b_up: Any, b_down: Array | None
@@ -111,9 +115,7 @@ def _experts(
         factor = _capacity_factor(layer, ids.size)
         if layout.exchanges:
             mode: Mode = "ring" if layer.config.use_ring_of_experts else "all_to_all"
-            out, dropped = expert_parallel(
-                x, ids, weights, w_up, w_down, group=group, mode=mode, capacity_factor=factor, **given
-            )
+            out, dropped = over_shards(local, x, ids, weights, w_up, w_down, group, mode, factor, given)
         elif factor is not None and (group or factor < 1 - 1 / ids.size):
             raise NotImplementedError(
                 "turnout.maxtext cannot honour ragged_buffer_factor unless the expert axis splits the batch"
@@ -121,7 +123,7 @@ def _experts(
         elif group:
             offset = jax.lax.axis_index(group) * len(w_down)
             out = jax.lax.psum(
-                experts(
+                local(
                     x,
                     ids,
                     weights,
@@ -134,7 +136,7 @@ def _experts(
                 group,
             )
         else:
-            out = experts(x, ids, weights, w_up, w_down, **given)
+            out = local(x, ids, weights, w_up, w_down, **given)
         if layout.scatters:
             out = jax.lax.psum_scatter(out, width, scatter_dimension=2, tiled=True)
         elif width:

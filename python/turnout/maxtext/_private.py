@@ -15,6 +15,7 @@ NAMES = {
     "load_balance_loss": "maxtext.layers.moe:RoutedMoE.load_balance_loss",
     "logical_to_mesh_axes": "maxtext.layers.moe:RoutedMoE._logical_to_mesh_axes",
     "megatron_seq_aux_loss": "maxtext.layers.moe:RoutedMoE.megatron_seq_aux_loss",
+    "ragged_dot": "tokamax:ragged_dot",
     "ragged_buffer_factor": "maxtext.layers.moe:RoutedMoE.get_ragged_buffer_factor",
     "should_update_load_balance": "maxtext.layers.moe:RoutedMoE.should_update_load_balance",
     "uses_megatron_seq_aux_loss": "maxtext.layers.moe:uses_megatron_seq_aux_loss",

@@ -9,23 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from turnout._cards import GROUPED
+from turnout._cards import LEAST_MEAN_ROWS
 from turnout.torch._cards import verdict_on
 from turnout.torch._training import autocast, is_autocasting
 
-# With fewer for each expert, the time goes into reading the weights. This was estimated, not measured.
-_LEAST_MEAN_ROWS = 128
 _MOST_GROUPS = 1023  # PyTorch's limit.
 
 
 @torch.compiler.assume_constant_result
 def lacks_cublaslt(device: torch.device) -> bool:
-    verdict = verdict_on(device)
-    return verdict.offered & ~verdict.passed & GROUPED != 0
+    return verdict_on(device).lacks_grouped
 
 
 def is_large(rows: int, experts: int) -> bool:
-    return experts <= _MOST_GROUPS and rows >= _LEAST_MEAN_ROWS * experts
+    return experts <= _MOST_GROUPS and rows >= LEAST_MEAN_ROWS * experts
 
 
 def prefers_framework(x: Tensor, rows: int, w_up: object, w_down: object) -> bool:

@@ -2,12 +2,14 @@
 
 import functools
 import pkgutil
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokamax
 from flax import nnx
 from maxtext.configs import pyconfig
 from maxtext.layers import moe
@@ -16,7 +18,7 @@ from maxtext.utils import maxtext_utils
 
 import turnout.maxtext
 from tests.hosts.maxtext.models import MODELS, arguments
-from turnout.maxtext import _private, _settings
+from turnout.maxtext import _framework_product, _private, _settings
 
 RING = {"use_ring_of_experts": True}
 PARALLELISM = {
@@ -140,6 +142,45 @@ MASK = np.arange(8) < np.array([[8], [3], [0], [5]])
 def test_other_ways_to_call_it(model, settings, keywords):
     want, _ = run(model, settings, one_device=True, **keywords)
     assert_same(on_turnout(model, settings | {"ici_expert_parallelism": 2}, **keywords)[0], want)
+
+
+@pytest.mark.parametrize(("model", "parallelism"), [("gpt-oss", "ring and tensor"), ("llama4", "fsdp")])
+def test_on_tokamaxs_product_they_are_stocks_too(model, parallelism, monkeypatch):
+    def as_its_gpu_kernel(rows, w, sizes, **options):
+        out = tokamax.ragged_dot(rows, w, sizes, **options | {"implementation": "xla"})
+        return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), out, jnp.nan)
+
+    want = stock(model)
+    monkeypatch.setattr(_private, "ragged_dot", as_its_gpu_kernel)
+    monkeypatch.setattr(_framework_product, "prefers_framework", lambda *_: True)
+    turnout.maxtext.enable()
+    got, text = run(model, PARALLELISM[parallelism])
+    assert 'operation = "experts"' not in text
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize(
+    ("change", "preferred"),
+    [
+        ({}, True),
+        ({"lacks_cublaslt": False}, False),
+        ({"capability": "11.0", "slots": 512}, False),  # JAX remembers the trace of the same shapes.
+        ({"dtype": jnp.float32}, False),
+        ({"slots": 255}, False),
+        ({"width": 264}, False),
+    ],
+    ids=str,
+)
+def test_tokamax_gets_large_batches_where_it_has_a_kernel(change, preferred, monkeypatch):
+    """Its kernel for the B200 is traced, and no more."""
+    case = {"lacks_cublaslt": True, "capability": "10.0", "dtype": jnp.bfloat16, "slots": 256, "width": 256}
+    case |= change
+    card = SimpleNamespace(platform="gpu", device_kind="NVIDIA", compute_capability=case["capability"])
+    card.core_count = 148
+    monkeypatch.setattr("jax.extend.backend.get_default_device", lambda: card)
+    monkeypatch.setattr(_framework_product, "lacks_cublaslt", lambda: case["lacks_cublaslt"])
+    w = jnp.zeros((2, case["width"], 256), case["dtype"])
+    assert _framework_product.prefers_framework(w[0], case["slots"], 2, w) == preferred
 
 
 def test_a_pipeline_gets_the_counts_that_its_trainer_adds_up():

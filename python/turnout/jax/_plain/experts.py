@@ -26,7 +26,7 @@ _CURVES: dict[str, Callable[[Array], Array]] = {
 _CURVE_OF_GATE = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
-def _activate(fields: Fields, preactivation: Array) -> Array:
+def activate(fields: Fields, preactivation: Array) -> Array:
     name = fields.get("activation", "swiglu")
     if name in _CURVES:
         return _CURVES[name](preactivation)
@@ -151,7 +151,7 @@ def forward(fields: Fields, wanted: Fields) -> Results:
     preactivation = layer.add_adapter("lora_up", x, preactivation, kept)
     if "b_up" in fields:
         preactivation += layer.bias_rows("b_up")
-    activations = _activate(fields, preactivation)
+    activations = activate(fields, preactivation)
     results = layer.fprop(activations, fields["w_down"], fields.get("b_down"))
     results = layer.add_adapter("lora_down", activations, results, kept)
     return kept | {"out": layer.to_tokens(results * layer.result_weights), "preactivation": preactivation}
@@ -162,7 +162,7 @@ def down_backward(fields: Fields, wanted: Fields) -> Results:
     layer = _Layer(fields)
     grad = layer.to_rows("grad_out")
     activations, pull_back = jax.vjp(
-        functools.partial(_activate, fields), fields["preactivation"].astype(jnp.float32)
+        functools.partial(activate, fields), fields["preactivation"].astype(jnp.float32)
     )
     grad_activations = layer.fprop(grad, fields["w_down"].mT)
     of_adapter: Results = {}
