@@ -18,7 +18,8 @@ typedef enum turnout_path {
  *
  * The trial runs once for each GPU, and later calls only repeat its verdict. Unlike an operation, it
  * allocates about 40 MiB on the GPU for a moment and waits for `stream`. It is put off if that stream is
- * being captured. On a GPU that has no such paths, nothing runs. */
+ * being captured. If that memory is not free, the warning says so, and a call at least a second later tries
+ * again. On a GPU that has no such paths, nothing runs. */
 typedef struct turnout_verdict {
   size_t struct_size;  /* set by the caller */
   uint32_t offered;    /* the turnout_path flags that this kind of card has */

@@ -63,7 +63,9 @@ const std::vector<DeviceInfo>& all_devices() {
 void check(cudaError_t result, const char* doing) {
   if (result == cudaSuccess) return;
   cudaGetLastError();  // or the next, unrelated call would report it again
-  fail(TURNOUT_DEVICE_ERROR, "CUDA failed while ", doing, ": ", explain(result));
+  const std::string message = std::string("CUDA failed while ") + doing + ": " + explain(result);
+  if (result == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  fail(TURNOUT_DEVICE_ERROR, message);
 }
 
 void* driver_function(const char* name) {

@@ -4,10 +4,17 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 
+#include "core/error.h"
 #include "cuda/device.h"
 
 namespace turnout::cuda {
+
+// The one device error that says nothing of the next attempt.
+struct OutOfMemory : Error {
+  explicit OutOfMemory(const std::string& message) : Error(TURNOUT_DEVICE_ERROR, message) {}
+};
 
 // None if there is no driver. It makes no context.
 std::span<const DeviceInfo> visible_devices();

@@ -160,6 +160,19 @@ def test_a_library_earns_its_place_or_gets_one_warning(fault, passed, reason):
 
 
 @pytest.mark.gpu
+def test_a_library_that_lacked_memory_earns_its_place_later():
+    program = """if True:
+        import os, time
+        from turnout._cards import verify
+        assert verify(0).passed == 0 and "It will try again" in verify(0).warning
+        del os.environ["STAND_IN_FAULT"]
+        time.sleep(1.1)
+        print(*verify(0))
+    """
+    assert with_the_stand_in("-c", program, fault="no_memory").split() == 2 * [str(ALL_PATHS)]
+
+
+@pytest.mark.gpu
 def test_jax_holds_the_trial_while_it_lowers():
     pytest.importorskip("jax")
     program = """if True:

@@ -158,6 +158,20 @@ def test_info_names_each_cards_backends_and_warns_once_of_a_missing_cublaslt(tmp
     assert old.stderr.count("13.3 or later, got 13.2. Run `pip install --upgrade nvidia-cublas`") == 1
 
 
+def test_a_trial_that_lacks_memory_is_held_again():
+    program = """if True:
+        import os, time
+        from turnout._cards import verify
+        print(verify(0).warning)
+        del os.environ["SIMULATED_NO_MEMORY"]
+        time.sleep(1.1)
+        print(verify(0).warning)
+    """
+    full, later = simulate("-c", program, cards=[100], SIMULATED_NO_MEMORY="1").stdout.splitlines()
+    assert "It will try again" in full
+    assert "while allocating: operation not supported" in later  # As far as a simulated card gets.
+
+
 def test_a_driver_that_is_too_old_is_called_that():
     output = simulate("-m", "turnout", "info", SIMULATED_DRIVER="12040").stdout
     assert (

@@ -2,7 +2,7 @@
 // product and the strided MXFP8 one, refuses what the documentation does, and is slow. Shapes that lie on the
 // device are checked there: a product that breaks a rule says so and writes nothing.
 //
-// STAND_IN_FAULT gives it a defect: "old", "no_kernel", "empty_groups" or "last_row".
+// STAND_IN_FAULT gives it a defect: "old", "no_kernel", "no_memory", "empty_groups" or "last_row".
 #include <cuda_runtime.h>
 
 #include <atomic>
@@ -223,6 +223,7 @@ Status cublasLtMatmulAlgoGetHeuristic(Object /*handle*/, Object operation, Objec
   const Attributes& hints = as<Attributes>(preference);
   const Matrices& matrices = as<Layout>(a).matrices;
   const bool grouped = matrices.rows != nullptr;
+  if (has_fault("no_memory")) return CUBLAS_STATUS_ALLOC_FAILED;
   if (has_fault("no_kernel") || options[CUBLASLT_MATMUL_DESC_EPILOGUE] != 0 ||
       (!grouped && size_of(matrices.first.dtype) > 1))
     return CUBLAS_STATUS_NOT_SUPPORTED;

@@ -2,7 +2,7 @@
 // records the most shared memory that each kernel is launched with on each card.
 //
 // SIMULATED_CARDS lists the machine's, as in "80 90". With SIMULATED_DRIVER set to a CUDA release, such as
-// 12080, the driver is too old.
+// 12080, the driver is too old. While SIMULATED_NO_MEMORY is set, the cards are full.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -141,6 +141,10 @@ cudaError_t __wrap_cudaGetDeviceProperties_v2(cudaDeviceProp* properties, int de
 cudaError_t __wrap_cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
   *status = cudaStreamCaptureStatusNone;
   return cudaSuccess;
+}
+
+cudaError_t __wrap_cudaMallocAsync() {
+  return std::getenv("SIMULATED_NO_MEMORY") != nullptr ? cudaErrorMemoryAllocation : cudaErrorNotSupported;
 }
 
 cudaError_t __wrap_cudaFuncGetAttributes() { return cudaSuccess; }

@@ -9,6 +9,7 @@ namespace turnout::cuda::lt {
 
 enum Constant : int32_t {
   CUBLAS_STATUS_SUCCESS = 0,
+  CUBLAS_STATUS_ALLOC_FAILED = 3,
   CUBLAS_STATUS_INVALID_VALUE = 7,
   CUBLAS_STATUS_NOT_SUPPORTED = 15,
   CUBLAS_OP_N = 0,

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "cuda/device.h"
+#include "cuda/runtime.h"
 
 namespace turnout::cuda::lt {
 namespace {
@@ -69,8 +69,11 @@ void require_release(size_t least) {
 }
 
 void check_status(Status status, const char* doing) {
-  if (status != CUBLAS_STATUS_SUCCESS)
-    fail(TURNOUT_DEVICE_ERROR, "cuBLASLt failed while ", doing, ": ", library().GetStatusString(status));
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  const std::string message =
+      std::string("cuBLASLt failed while ") + doing + ": " + library().GetStatusString(status);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw OutOfMemory(message);
+  fail(TURNOUT_DEVICE_ERROR, message);
 }
 
 int32_t type_of(DType dtype) {

@@ -218,6 +218,8 @@ void perform(DLDevice device, void* stream, const std::string& name,
         [&] { workspace = cuda::allocate(bytes, stream); });
     context = {sizeof(turnout_context), stream, workspace.get(), bytes, nullptr};
     call_once();
+  } catch (const cuda::OutOfMemory&) {
+    throw;
   } catch (const Error& error) {
     fail(error.status(), "in ", name, ", ", error.what());
   }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -14,8 +15,14 @@
 namespace turnout::gemm::cublaslt {
 namespace {
 
+constexpr const char* kPutOff =
+    "turnout could not yet try cuBLASLt on this GPU, for lack of about 40 MiB of free memory. It will try "
+    "again, and until then it uses its own kernels, which are slower there.";
+
 struct Verdict {
-  std::once_flag once;
+  std::mutex mutex;
+  std::chrono::steady_clock::time_point next_attempt;
+  std::atomic<bool> lacked_memory = false;
   std::atomic<bool> is_given = false;
   // Set before it is given.
   uint32_t passed = 0;
@@ -47,10 +54,12 @@ constexpr std::array kPaths{
 
 void judge(int device, void* stream, uint32_t offered, Verdict& verdict) {
   const cuda::RelaxedCapture relaxed;
+  uint32_t passed = 0;
+  std::string warning;
   std::string failed;  // the paths since the last reason
   std::string reason;
   const auto give_reason = [&] {
-    if (!failed.empty()) verdict.warning += " For " + failed + ": " + reason + ".";
+    if (!failed.empty()) warning += " For " + failed + ": " + reason + ".";
     failed.clear();
   };
   for (const Path& path : kPaths) {
@@ -58,7 +67,12 @@ void judge(int device, void* stream, uint32_t offered, Verdict& verdict) {
     try {
       cuda::lt::require_release(path.least_release);
       hold_trial(path.flag, {kDLCUDA, device}, stream, cuda::blas_multiply_groups);
-      verdict.passed |= path.flag;
+      passed |= path.flag;
+    } catch (const cuda::OutOfMemory&) {
+      // Python asks before every call, and a failed allocation is slow.
+      verdict.next_attempt = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+      verdict.lacked_memory = true;
+      return;
     } catch (const Error& error) {
       if (reason != error.what()) give_reason();
       reason = error.what();
@@ -66,9 +80,10 @@ void judge(int device, void* stream, uint32_t offered, Verdict& verdict) {
     }
   }
   give_reason();
-  if (!verdict.warning.empty())
-    verdict.warning.insert(0,
-                           "turnout cannot use cuBLASLt on this GPU, and its own kernels are slower there.");
+  verdict.passed = passed;
+  if (!warning.empty())
+    verdict.warning =
+        "turnout cannot use cuBLASLt on this GPU, and its own kernels are slower there." + warning;
   verdict.is_given = true;
 }
 
@@ -77,8 +92,10 @@ void verify(int device, void* stream, uint32_t offered, Verdict& verdict) {
   const DLTensor nothing{nullptr, {kDLCUDA, device}, 1, {kDLUInt, 8, 1}, &length};
   Call on_device(nullptr);
   on_device.input(&nothing, "device");
-  if (on_device.ready() && !gpu::is_capturing(stream))
-    std::call_once(verdict.once, [&] { judge(device, stream, offered, verdict); });
+  if (!on_device.ready() || gpu::is_capturing(stream)) return;
+  const std::scoped_lock lock(verdict.mutex);
+  if (!verdict.is_given && std::chrono::steady_clock::now() >= verdict.next_attempt)
+    judge(device, stream, offered, verdict);
 }
 #else
 void verify(int /*device*/, void* /*stream*/, uint32_t /*offered*/, Verdict& /*verdict*/) {}
@@ -132,8 +149,9 @@ turnout_status turnout_verify_gpu(int32_t device, void* stream, turnout_verdict*
     const uint32_t offered = offered_paths(devices()[device].compute_capability);
     Verdict& known = verdict_of(device);
     if ((offered & possible_paths()) != 0 && !known.is_given) verify(device, stream, offered, known);
-    const bool is_given = known.is_given;
-    *verdict = {verdict->struct_size, offered, is_given ? known.passed : 0,
-                is_given && !known.warning.empty() ? known.warning.c_str() : nullptr};
+    *verdict = {verdict->struct_size, offered, 0, known.lacked_memory ? kPutOff : nullptr};
+    if (!known.is_given) return;
+    verdict->passed = known.passed;
+    verdict->warning = known.warning.empty() ? nullptr : known.warning.c_str();
   });
 }
