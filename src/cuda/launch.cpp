@@ -12,8 +12,9 @@ namespace turnout::cuda {
 namespace {
 
 // Raises a kernel's limit of shared memory on its first launch: to all there is, so that threads that launch
-// it at different sizes cannot disagree. Returns whether the code that was loaded waits for the kernel before
-// it, which code from the PTX of an older card does not.
+// it at different sizes cannot disagree. The limit holds in every context of the device, also after a reset.
+// Returns whether the code that was loaded waits for the kernel before it, which code from the PTX of an
+// older card does not.
 bool prepare(const void* kernel, const DeviceInfo& device) {
   thread_local std::map<std::pair<const void*, int>, bool> prepared;
   if (const auto found = prepared.find({kernel, device.index}); found != prepared.end()) return found->second;
