@@ -13,6 +13,7 @@ from torch import Tensor
 from turnout.torch import experts
 from turnout.vllm import _private
 from turnout.vllm._all_to_all import make_kernel
+from turnout.vllm._routing import replace_top_k
 from turnout.vllm._storage import PROJECTIONS, Storage
 
 # Above this mean of rows an expert, quantizing the rows for Hopper's FP8 tensor cores is faster than
@@ -33,6 +34,7 @@ class Method(_private.MethodBase):  # type: ignore[misc, name-defined]
     def __init__(self, stock: Any, storage: Storage, options: dict[str, Any]) -> None:
         super().__init__(stock.moe)
         self.stock, self.storage = stock, storage
+        self.runners = _private.current_config().compilation_config.static_forward_context  # By layer's name.
         invariant = bool(_private.envs.VLLM_BATCH_INVARIANT)
         self.options: dict[str, Any] = options | {"batch_invariant": invariant}
         self.quantizes_rows = storage.block == (128, 128) and not invariant and _has_fp8_products()
@@ -70,6 +72,7 @@ class Method(_private.MethodBase):  # type: ignore[misc, name-defined]
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             self.moe_kernel = make_kernel(layer, functools.partial(self.run, layer))
             self.exchanges_rows = not isinstance(self.moe_kernel.prepare_finalize, _private.NoExchange)
+            replace_top_k(getattr(self.runners.get(layer.layer_name), "router", None))
 
     def run(self, layer: Any, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
         if self.quantizes_rows and ids.numel() > _MOST_UNQUANTIZED_ROWS * layer.global_num_experts:

@@ -31,6 +31,9 @@ NAMES = {
     "RowFormat": f"{_MOE}.modular_kernel:FusedMoEActivationFormat",
     "AlreadySummed": f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP",
     "ExchangeSums": f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceDelegate",
+    "TopKRouter": f"{_MOE}.router.fused_topk_router:FusedTopKRouter",
+    "compute_routing": f"{_MOE}.router.fused_topk_router:FusedTopKRouter._compute_routing",
+    "top_k": "vllm._custom_ops:topk_softmax",
     # For the benchmark.
     "Executor": "vllm.v1.executor.uniproc_executor:UniProcExecutor",
     "executor_address": "vllm.v1.executor.uniproc_executor:UniProcExecutor._distributed_args",

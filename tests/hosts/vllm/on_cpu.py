@@ -3,6 +3,7 @@
 It selects vLLM's own CPU platform, and stands in with PyTorch for that platform's compiled operations.
 """
 
+import functools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -79,7 +80,7 @@ CPUAttentionBackend.supports_batch_invariance = classmethod(lambda cls: True)
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _sum_own_rows
 attention.cpu_attn_get_scheduler_metadata = lambda **_: None
 attention.cpu_attn_reshape_and_cache, attention.cpu_attention_with_kv_cache = _store, _attend
-ops.topk_softmax = _top_k
+ops.topk_softmax = functools.wraps(ops.topk_softmax)(_top_k)
 torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
 torch.ops._C.init_cpu_memory_env = torch.ops._C.silu_and_mul = lambda *_: None  # Neither is needed.
 for name, function in vars(runner_ops).items():

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import Batche
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 import turnout.vllm
+from turnout.torch import route
 from turnout.vllm import _formats, _private
 from turnout.vllm._method import Method
 
@@ -68,6 +69,19 @@ def assert_computes(layer, activate, x, weights, ids):
     with watch_turnout() as calls:
         assert (layer.forward_modular(x, weights, ids) - want).norm() < 2**-7 * want.norm()
     assert calls.call_count == 1
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("id_type", [None, torch.int64])
+def test_route_chooses_as_vllms_kernel_does(config, renormalize, id_type):
+    router = config.compilation_config.static_forward_context[
+        loaded_layer(renormalize=renormalize).layer_name
+    ].router
+    x, logits = torch.randn(9, HIDDEN), torch.randn(9, EXPERTS)
+    with mock.patch("turnout.vllm._routing.route", side_effect=route) as calls:
+        got = router.select_experts(x, logits, id_type)
+    assert calls.call_count == (id_type is None and not hasattr(router, "masks_padding"))
+    torch.testing.assert_close(got, _private.compute_routing(router, x, logits, id_type))
 
 
 def gated(curve):
