@@ -27,13 +27,15 @@ __device__ __forceinline__ float reciprocal(float value) {
   return value;
 }
 
-// The two low bytes, as a pair. Before sm_89 it takes several instructions.
-__device__ __forceinline__ uint32_t float16_of_e4m3(uint32_t codes) {
+// The two low or high bytes, as a pair. Before sm_89 it takes several instructions.
+__device__ __forceinline__ uint32_t float16_of_e4m3(uint32_t codes, bool high = false) {
   uint32_t pair;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+  uint16_t halves[2];  // a shift would cost an instruction
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(high ? halves[1] : halves[0]));
 #else
-  const uint32_t on_top = __byte_perm(codes, 0, 0x1404);
+  const uint32_t on_top = __byte_perm(codes, 0, high ? 0x3424 : 0x1404);
   const uint32_t magnitudes = on_top >> 1 & 0x3F803F80U;
   // Only NaN, which is all ones, carries into bit 14.
   const uint32_t small = (on_top & 0x80008000U) | magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U);

@@ -138,7 +138,7 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
       // The product with the rest of a float16 scale is exact, so there is one rounding.
       return bits_of(__hfma2(whole, pair_of(terms.multiplier), __hmul2_rn(whole, pair_of(terms.second))));
     } else {
-      return multiply(kBits == 4 ? e2m1_pair(word, i) : of_float16(ptx::float16_of_e4m3(word >> (16 * i))),
+      return multiply(kBits == 4 ? e2m1_pair(word, i) : of_float16(ptx::float16_of_e4m3(word, i == 1)),
                       terms.multiplier);
     }
   }
@@ -169,6 +169,10 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     dequantize<true>(piece, octet, stored, format, pairs);
   }
 
+  __device__ __forceinline__ static uint32_t multiply(uint32_t a, uint32_t b) {
+    return bits_of(__hmul2_rn(pair_of(a), pair_of(b)));
+  }
+
  private:
   using Pair = std::conditional_t<kBFloat16, __nv_bfloat162, __half2>;
   using RawPair = std::conditional_t<kBFloat16, __nv_bfloat162_raw, __half2_raw>;
@@ -183,9 +187,6 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   __device__ __forceinline__ static Pair pair_of(uint32_t bits) { return Pair(bit_cast<RawPair>(bits)); }
   __device__ __forceinline__ static uint32_t bits_of(Pair pair) {
     return bit_cast<uint32_t>(static_cast<RawPair>(pair));
-  }
-  __device__ __forceinline__ static uint32_t multiply(uint32_t a, uint32_t b) {
-    return bits_of(__hmul2_rn(pair_of(a), pair_of(b)));
   }
   __device__ __forceinline__ static uint32_t twice(float value) { return cuda::pack_pair<T>(value, value); }
 
@@ -210,11 +211,11 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     }
   }
 
-  // 8-bit codes come by way of float16, of which E5M2 is the upper byte.
+  // 8-bit codes come by way of float16, of which E5M2 is the upper byte. A bfloat16 holds them exactly.
   __device__ __forceinline__ static uint32_t of_float16(uint32_t pair) {
     if constexpr (!kBFloat16) return pair;
     const float2 values = cuda::unpack_pair<Float16>(pair);
-    return cuda::pack_pair<BFloat16>(values.x, values.y);
+    return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
   }
 };
 
