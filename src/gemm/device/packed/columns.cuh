@@ -85,7 +85,8 @@ __device__ __forceinline__ void add_adapter(float (&accumulators)[kCount], const
   const Matrix& b = adapter.b.matrix();
   const Matrix& a = adapter.a.matrix();
 #pragma unroll 1
-  for (int term = lane_index() % 4 * 4; term < adapter.rank(); term += kRankStep) {
+  for (int first = 0; first < adapter.rank(); first += kRankStep) {
+    const int term = first + lane_index() % 4 * 4;
     const uint16_t* weights = b.at<uint16_t>(term) + rows.group * adapter.b.data.stride;
     uint32_t fragment[4];
 #pragma unroll
