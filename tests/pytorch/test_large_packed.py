@@ -11,7 +11,9 @@ from .experts_reference import differentiate, random_layer, reference
 from .quantized_reference import FORMATS as COMMON_FORMATS
 from .quantized_reference import WEIGHT_FORMATS, checkpoint_weight, exact, grouped_product, relative_error
 
-FORMATS = COMMON_FORMATS | WEIGHT_FORMATS | {"nvfp4 swizzled": {"format": "nvfp4", "swizzle": True}}
+FORMATS = COMMON_FORMATS | WEIGHT_FORMATS
+FORMATS["nvfp4 swizzled"] = {"format": "nvfp4", "swizzle": True}
+FORMATS["fp8_e5m2 rows"] = {"format": "fp8_e5m2", "block": (1, None)}
 HALVES = [torch.bfloat16, torch.float16]
 SIZES = [1, 64, 0, 65, 128, 129, 300]
 
@@ -46,6 +48,7 @@ def check_both_passes(w, dtype, want, dgrad=True):
     out = grouped_gemm(x.requires_grad_(), w, torch.tensor(SIZES, device="cuda"))
     assert_close(out, grouped_product(x.double(), want, SIZES))
     if dgrad:
+        want = w.dequantize(dtype).double() if w.block == (1, None) else want
         grad = torch.randn_like(out)
         assert_close(torch.autograd.grad(out, x, grad)[0], grouped_product(grad.double(), want.mT, SIZES))
 
@@ -55,10 +58,8 @@ def check_both_passes(w, dtype, want, dgrad=True):
 @pytest.mark.parametrize("name", FORMATS)
 def test_both_passes(name, dtype, fan_in, fan_out):
     w = packed(uneven(len(SIZES), fan_in, fan_out), name)
-    # Where a float32 scale changes with every term of a dgrad, the weights go through scratch.
-    check_both_passes(
-        w, dtype, values(w, dtype), dgrad=not name.endswith(("rows", "1x128")) or "int4" in name
-    )
+    # The dgrad of float32 scales in 1x128 blocks goes through scratch.
+    check_both_passes(w, dtype, values(w, dtype), dgrad=name != "fp8_e5m2 1x128")
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -170,8 +171,9 @@ def test_strides_of_the_tokens_change_no_bit(name, tokens):
     assert torch.equal(experts(**layer | {"x": stepped}), experts(**layer))
 
 
-def test_no_weights_go_to_scratch():
-    w = packed(uneven(16, 2048, 2048), "mxfp4")
+@pytest.mark.parametrize("name", ["mxfp4", "fp8 rows"])
+def test_no_weights_go_to_scratch(name):
+    w = packed(uneven(16, 2048, 2048), name)
     x = torch.randn(16 * 300, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     sizes = torch.full((16,), 300, device="cuda")
     torch.cuda.reset_peak_memory_stats()

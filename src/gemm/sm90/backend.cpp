@@ -31,26 +31,14 @@ Params describe(const Problem& product, bool gather) {
   const int64_t n = paired_gates ? 2 * round_up<int64_t>(w.first.cols, cuda::kBoxSide) : w.first.cols;
   const Extents extents{product.groups.count, product.groups.rows,         product.a.matrix().cols, n, false,
                         kOperandBoxes,        product.groups.likely_rows()};
-  Params params{
-      .groups = product.groups,
-      .tiling = choose_tiling(extents, cuda::usable_sms()),
-      .fixed = static_cast<int32_t>(w.first.rows),
-      .n = static_cast<int32_t>(n),
-      .split_k = second_w && !paired_gates,
-      .paired_gates = paired_gates,
-      .gate_columns = static_cast<int32_t>(paired_gates ? w.first.cols : 0),
-      .zero_fill = product.epilogue.zero_fill,
-      .slots = product.slots,
-      .out = product.out.data,
-      .bias = product.epilogue.bias,
-      .bias_in_vectors = loads_in_vectors(product.epilogue.bias, product.a.dtype()),
-      .activation = activation,
-      .preactivation = product.epilogue.preactivation,
-      .grad_preactivation = product.epilogue.grad_preactivation,
-      .dots = product.epilogue.dots,
-      .second_chunk = activation.interleaved ? kVector : static_cast<int32_t>(activation.gated ? n : 0),
-      .b_scales = product.b.scales};
-  if (product.only_stores()) params.slots.weights = {};
+  Params params = describe_epilogue(product, static_cast<int32_t>(n));
+  params.tiling = choose_tiling(extents, cuda::usable_sms());
+  params.fixed = static_cast<int32_t>(w.first.rows);
+  params.split_k = second_w && !paired_gates;
+  params.paired_gates = paired_gates;
+  params.gate_columns = static_cast<int32_t>(paired_gates ? w.first.cols : 0);
+  params.bias_in_vectors = loads_in_vectors(product.epilogue.bias, product.a.dtype());
+  params.b_scales = product.b.scales;
   const bool k_major = is_k_major(w);
   set_operand_a(params, product.a.matrix(), gather);
   params.b_maps[0] = cuda::map_stack(as_stored(w, k_major));
@@ -124,6 +112,24 @@ void run_wgrad(void* stream, const Problem& given) {
 }
 
 }  // namespace
+
+Params describe_epilogue(const Problem& product, int32_t n) {
+  const Epilogue& epilogue = product.epilogue;
+  Params params{
+      .groups = product.groups,
+      .n = n,
+      .zero_fill = epilogue.zero_fill,
+      .slots = product.slots,
+      .out = product.out.data,
+      .bias = epilogue.bias,
+      .activation = epilogue.activation,
+      .preactivation = epilogue.preactivation,
+      .grad_preactivation = epilogue.grad_preactivation,
+      .dots = epilogue.dots,
+      .second_chunk = epilogue.activation.interleaved ? kVector : (epilogue.activation.gated ? n : 0)};
+  if (product.only_stores()) params.slots.weights = {};
+  return params;
+}
 
 bool takes(const Problem& product) {
   if (product.kind == Kind::kBgrad || product.kind == Kind::kEpilogue) return false;

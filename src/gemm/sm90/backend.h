@@ -9,12 +9,16 @@ namespace turnout::gemm::sm90 {
 bool takes(const Problem& product);
 void run(void* stream, const Problem& product, void* workspace);
 
+// What an fprop or a dgrad with `n` columns of accumulators tells every kernel of its groups and its
+// epilogue.
+struct Params;
+Params describe_epilogue(const Problem& product, int32_t n);
+
 // For products that scale their steps.
 bool takes_scaled(const Problem& product);
 void run_scaled(void* stream, const Problem& product);
 
 // For those of them whose epilogues quantize. `a` is the type of the rows.
-struct Params;
 void launch_quantizing(void* stream, const Params& params, Finish finish, DType a);
 
 }  // namespace turnout::gemm::sm90

@@ -1,5 +1,6 @@
 #include "cuda/device.h"
 #include "gemm/device/packed/tile.cuh"
+#include "gemm/sm90/backend.h"
 #include "gemm/sm90/large_packed/backend.h"
 #include "gemm/sm90/large_packed/pipeline.cuh"
 #include "gemm/sm90/layouts.h"
@@ -35,12 +36,11 @@ bool takes_fprop(const Problem& product) {
          (!product.second.b || pairs_gates(product));
 }
 
-// Its float32 scales must be the same for the lines of a step.
+// Float32 scales in 1x128 blocks change with every term, and weights are not to be rounded under them.
 bool takes_dgrad(const Problem& product) {
   const QuantizedTensor& w = *product.b.quantized;
   const QuantizedTensor* up = product.second.b.quantized;
-  const bool scales_lines = w.format.has_float_scales() && (w.format.blocking == quant::Blocking::kLine ||
-                                                            w.format.blocking == quant::Blocking::kRow);
+  const bool scales_lines = w.format.has_float_scales() && w.format.blocking == quant::Blocking::kLine;
   const bool few_globals =
       up == nullptr ? w.row.global.cols <= 2 : w.row.global.cols <= 1 && up->row.global.cols <= 1;
   return product.kind == Kind::kDgrad && has_packed_weights(product) && !product.b.transposed &&
@@ -55,24 +55,6 @@ Tiling tiling_of(const GroupTable& groups, int64_t depth, int n) {
           .cluster = 1,
           .blocks = static_cast<int>(blocks),
           .tiles_ahead = depth <= 16 * kTileK ? kMaxTilesAhead : 2};
-}
-
-Params describe_epilogue(const Problem& product, int n) {
-  const Epilogue& epilogue = product.epilogue;
-  Params params{
-      .groups = product.groups,
-      .n = n,
-      .zero_fill = epilogue.zero_fill,
-      .slots = product.slots,
-      .out = product.out.data,
-      .bias = epilogue.bias,
-      .activation = epilogue.activation,
-      .preactivation = epilogue.preactivation,
-      .grad_preactivation = epilogue.grad_preactivation,
-      .dots = epilogue.dots,
-      .second_chunk = epilogue.activation.interleaved ? kVector : (epilogue.activation.gated ? n : 0)};
-  if (product.only_stores()) params.slots.weights = {};
-  return params;
 }
 
 Launch describe(const Problem& product, const Matrix& rows) {
@@ -106,9 +88,10 @@ Launch describe(const Problem& product, const Matrix& rows) {
     MatrixStack codes = packed::codes_in_pairs(own);
     codes.first = codes.first.row_range(launch.first_lines[part], lines);
     params.b_maps[part] = cuda::map_stack(codes, kBoxSide, dgrad ? kBoxSide : packed::kQuadBytes / 2);
-    launch.scales[part] = packed::place_scales(own, launch.step_terms);
   }
-  if (parts == 1) launch.scales[1] = launch.scales[0];
+  launch.scales[0] = packed::place_scales(w, launch.step_terms);
+  launch.scales[1] = product.second.b ? packed::place_scales(*product.second.b.quantized, launch.step_terms)
+                                      : launch.scales[0];
   return launch;
 }
 
@@ -124,12 +107,12 @@ bool takes_shapes(const Problem& product) {
 
 bool takes(const Problem& product) {
   const bool dgrad = product.kind == Kind::kDgrad;
-  const bool loads_bytes =
-      dgrad && product.b.quantized != nullptr && product.b.quantized->format.family != quant::Family::kNvFp4;
   const auto is_loadable = [&](const QuantizedTensor* weight) {
-    return weight == nullptr ||
-           (packed::is_loadable(*weight) &&
-            (loads_bytes || packed::lie_in_words(*weight, step_terms(weight->format), StepScales::kWords)));
+    if (weight == nullptr) return true;
+    const bool loads_singly =
+        weight->format.has_float_scales() || (dgrad && weight->format.family != quant::Family::kNvFp4);
+    return packed::is_loadable(*weight) &&
+           (loads_singly || packed::lie_in_words(*weight, step_terms(weight->format), StepScales::kWords));
   };
   return takes_shapes(product) && !(dgrad && product.a.gathered) && packed::is_aligned(product) &&
          is_loadable(product.b.quantized) && is_loadable(product.second.b.quantized) &&

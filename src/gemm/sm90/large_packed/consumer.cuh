@@ -1,143 +1,85 @@
 // The two warpgroups that dequantize and multiply. Each has 128 columns of a tile, as two *fragments* of 64
 // for wgmma, and all of its rows. A warp has 32 consecutive columns, and a lane two in each fragment.
 //
-// `Weights` (fprop.cuh or dgrad.cuh) turns a warp's share of the codes into wgmmas:
-//   begin(tile, columns, stored column)      asks global memory for what the tile needs first;
-//   multiply(part, step, stages, accumulators, once_started)
-//                                            leaves one group of wgmmas in flight, and calls once_started()
-//                                            when those of the step before have retired;
-//   factors(stored column)                   of the lane's four columns, once the sum is complete;
-//   column_of(i)                             the lane's column i, among its warp's;
-//   stage(accumulators, address)             rounds them, and stores them as rows.
+// `Pass` (fprop.cuh or dgrad.cuh) knows how the codes lie:
+//   add_up(sum)                            runs a tile's main loop, which alone is compiled for each format;
+//   column_of(launch, i)                   the lane's column i, among its warp's;
+//   stage(launch, accumulators, address)   rounds them, and stores them as rows.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
-#include "gemm/device/packed/columns.cuh"
-#include "gemm/sm90/large_packed/pipeline.cuh"
+#include "gemm/sm90/large_packed/main_loop.cuh"
 
 namespace turnout::gemm::sm90::large_packed {
 
-// Runs of 16 terms lie 32 bytes apart, and descriptors count in 16 bytes.
-__device__ __forceinline__ uint64_t rows_at(uint64_t descriptor, int run) {
-  return descriptor + run / 4 * (kRowBytes / 16) + run % 4 * 2;
-}
-
-// Within the main loop, by a ratio for each of the lane's columns. The other warpgroup keeps the tensor cores
-// busy meanwhile.
-template <int kCount>
-__device__ __forceinline__ void scale_accumulators(float (&accumulators)[2][kCount],
-                                                   const float (&ratios)[4]) {
-  cute::warpgroup_wait<0>();
-#pragma unroll
-  for (int fragment = 0; fragment < 2; ++fragment) {
-    ptx::pin(accumulators[fragment]);
-    packed::scale_columns(accumulators[fragment], ratios[2 * fragment], ratios[2 * fragment + 1]);
-    ptx::pin(accumulators[fragment]);
-  }
-}
-
-template <typename Weights>
+template <typename T, typename Pass>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Launch& launch, int warp)
-      : launch_(launch),
-        params_(launch.product),
-        warp_(warp),
-        weights_(launch, warp),
-        tiles_(launch.product) {}
+      : launch_(launch), params_(launch.product), warp_(warp), tiles_(launch.product) {}
 
   __device__ __forceinline__ void run() {
-    for (look_ahead();;) {
-      const Tile tile = tiles_.wait();
-      if (tile.steps == Tile::kNoMore) return;
+    for (Tile tile; (tile = tiles_.wait()).steps != Tile::kNoMore;) {
       if (warp_ >= 4 && !is_wide(params_, tile.n)) {
-        pass(parts_of(launch_, tile));
+        pass(tile);
       } else if (tile.height > kBoxSide) {
-        multiply<kTileM>(parts_of(launch_, tile));
+        multiply<kTileM>(tile);
       } else {
-        multiply<kBoxSide>(parts_of(launch_, tile));
+        multiply<kBoxSide>(tile);
       }
+      staged_.arrive(memory().staging_full);
+      staged_.advance();
     }
   }
 
  private:
-  using Format = Weights::Format;
+  // Any format that leaves nothing to be done to a column.
+  using Plain = packed::Codec<quant::Family::kMxFp8, T>;
 
-  // What a tile first needs of global memory is on its way while the one before it is staged.
-  __device__ __forceinline__ void look_ahead() {
-    const Tile tile = tiles_.wait();
-    const WarpColumns own(params_, tile, warp_);
-    if (tile.steps == Tile::kNoMore) return;
-    stored_.load_bias(params_.bias, tile.group, own.index(params_, lane_index()), lane_index() < own.count);
-    weights_.begin(tile, own, stored_);
-  }
-
-  // The tile is read again afterwards, since the main loop has no registers to spare for it.
   template <int kRows>
-  __device__ __forceinline__ void multiply(int parts) {
-    float accumulators[2][kRows / 2] = {};
-    uint32_t last_empty = 0;  // the barrier of the last step's stage
-    const auto release = [&] {
-      ptx::mbarrier_arrive_if((last_empty != 0) & (lane_index() == 0), last_empty);
-    };
-#pragma unroll 1
-    for (int part = 0; part < parts; ++part) {
-#pragma unroll 1
-      for (int step = 0; step < launch_.steps; ++step, stages_.advance()) {
-        weights_.multiply(part, step, stages_, accumulators, release);
-        last_empty = stages_.empty_barrier();
-      }
-    }
-    cute::warpgroup_wait<0>();
-    ptx::pin(accumulators[0]);
-    ptx::pin(accumulators[1]);
-    release();
-
-    const Tile tile = next_tile(tiles_);
+  __device__ __forceinline__ void multiply(const Tile& tile) {
     const WarpColumns own(params_, tile, warp_);
-    const float bias = stored_.bias(params_.bias);
-    float factors[4];
-    weights_.factors(stored_, factors);
+    packed::StoredColumn<Plain> stored;  // lane l's is the warp's column l
+    stored.load_bias(params_.bias, tile.group, own.index(params_, lane_index()), lane_index() < own.count);
+    float accumulators[2][kRows / 2] = {};
+    ptx::pin(accumulators[0]);  // or each format's loop would clear them again
+    ptx::pin(accumulators[1]);
+    float factors[4] = {};
+    if (tile.group >= 0)
+      Pass::add_up(Sum<kRows / 2>{launch_, warp_, tile, uniform(is_wide(params_, tile.n)) != 0, stages_,
+                                  alternation_, accumulators, factors});
+    tiles_.release();
+
+    const float bias = stored.bias(params_.bias);
 #pragma unroll
     for (int fragment = 0; fragment < 2; ++fragment) {
       const auto column = [&](int i) -> packed::Column {
-        return {own.index(params_, Weights::column_of(i)), factors[i],
-                __shfl_sync(kAllLanes, bias, Weights::column_of(i))};
+        const int place = Pass::column_of(launch_, i);
+        return {own.index(params_, place), factors[i], __shfl_sync(kAllLanes, bias, place)};
       };
-      packed::finish_columns<Format>(accumulators[fragment], {column(2 * fragment), column(2 * fragment + 1)},
-                                     launch_.adapter, {tile.group, tile.m, tile.height});
+      packed::finish_columns<Plain>(accumulators[fragment], {column(2 * fragment), column(2 * fragment + 1)},
+                                    launch_.adapter, {tile.group, tile.m, tile.height});
     }
-    look_ahead();
     staged_.wait_for_last_phase(memory().staging_empty);
-    Weights::stage(accumulators, staging_address(warp_ / 4, 0) + warp_ % 4 * kWarpSize * 2);
-    hand_over();
+    Pass::stage(launch_, accumulators, staging_address(warp_ / 4, 0) + warp_ % 4 * kWarpSize * 2);
   }
 
   // For a warpgroup with no columns in a tile.
-  __device__ __forceinline__ void pass(int parts) {
+  __device__ __forceinline__ void pass(const Tile& tile) {
 #pragma unroll 1
-    for (int steps = parts * launch_.steps; steps > 0; --steps, stages_.advance()) {
+    for (int steps = parts_of(launch_, tile) * launch_.steps; steps > 0; --steps, stages_.advance()) {
       stages_.wait_until_full();
       ptx::mbarrier_arrive_if(lane_index() == 0, stages_.empty_barrier());
     }
     tiles_.release();
-    look_ahead();
     staged_.wait_for_last_phase(memory().staging_empty);
-    hand_over();
-  }
-
-  __device__ __forceinline__ void hand_over() {
-    staged_.arrive(memory().staging_full);
-    staged_.advance();
   }
 
   const Launch& launch_;
   const Params& params_;
   const int warp_;
-  Weights weights_;
   TileQueue tiles_;
-  packed::StoredColumn<Format> stored_;  // lane l's is the warp's column l
-  Stages stages_{Format::kQuadElements};
+  Stages stages_{launch_.step_terms};
+  Alternation alternation_{warp_ / 4};
   PipelineState staged_{1};
 };
 

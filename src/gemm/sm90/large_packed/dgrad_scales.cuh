@@ -1,169 +1,221 @@
-// A dgrad's scales, which change with every term of the sum. While a warpgroup multiplies one step, it turns
-// those of the next into Terms in a table, and loads those of the one after. A float32 scale needs no table,
-// since it is the same for a warpgroup's columns and for two steps.
+// A dgrad's scales, which change with every term of the sum. Two warps load them, and leave them in each
+// stage as the Terms that the consumers' lanes need.
 #pragma once
-
-#include <utility>
 
 #include "gemm/sm90/large_packed/pipeline.cuh"
 
 namespace turnout::gemm::sm90::large_packed {
 
+inline constexpr int kChunkLines = 32;
+
+__device__ __forceinline__ bool has_line_scales(const quant::Format& format) {
+  return format.blocking == quant::Blocking::kRow;
+}
+
+// For each *chunk* of 32 lines it has two *layers* of 32 cells. Cell 4w + q is for the lanes 4g + q of
+// consumer warp w, and its word i for lines 8i + 2q and 8i + 2q + 1. The first layer holds the multipliers,
+// and the second whatever else a format has.
+struct TermTable {
+  static constexpr int kLayerBytes = 16 * kWarpSize;
+  // A `second` of INT4 is at most 3 times a power of two, which leaves these bits to the zero point.
+  static constexpr uint32_t kZeroPointBits = 0x003F003F;
+
+  uint32_t address;
+
+  // Of a warpgroup: the float32 that its weights are still to be multiplied by, and then 16 bits from each
+  // writer of MXFP4, for whether any are unusual.
+  __device__ __forceinline__ uint32_t header(int warpgroup) const { return address + 8 * warpgroup; }
+  __device__ __forceinline__ uint32_t cell(int chunk, int index) const {
+    return address + 16 + chunk * 2 * kLayerBytes + 16 * index;
+  }
+};
+
+// Each of the two warps takes every other 64 lines. Lane l fills cell l.
 template <typename Format>
-class DgradScales {
+class TermWriter {
  public:
-  __device__ __forceinline__ DgradScales(const Launch& launch, int warp) : launch_(launch), warp_(warp) {}
+  __device__ __forceinline__ TermWriter(const Launch& launch, int warp) : launch_(launch), warp_(warp) {}
 
-  __device__ __forceinline__ void begin(const Tile& tile) {
-    group_ = tile.group;
-    element_ = tile.n + warp_ / 4 * kHalfColumns + (kHasTable ? lane_index() % 4 * kWarpSize : 0);
-    mantissa_ = {};
-    global_ = 1;
-    begin_part(0);
-    load_next();
-  }
-
-  // What the accumulators are to be multiplied by, before enter().
-  __device__ __forceinline__ float ratio_at(int part, int step) {
-    if constexpr (Format::kHasMantissas) return step % 2 == 0 ? mantissa_.move_to(loaded_[0].scale) : 1;
-    return step == 0 ? take_global(part) : 1;
-  }
-  // And at the end.
-  __device__ __forceinline__ float factor() const { return kHasGlobal ? global_ : mantissa_.value(); }
-
-  // Returns whether any of the step's weights are unusual.
-  __device__ __forceinline__ bool enter(int part, int step) {
-    if constexpr (kHasTable) {
-      if (part == 0 && step == 0) {
-        unusual_ = false;
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) fill(i);
-        load_next();
+  __device__ __forceinline__ void run() {
+    Stages stages(Format::kQuadElements);
+    TileQueue tiles(launch_.product);
+    int count = warp_;
+    for (Tile tile; (tile = next_tile(tiles)).steps != Tile::kNoMore;) {
+#pragma unroll 1
+      for (int part = 0; part < parts_of(launch_, tile); ++part) {
+        begin(tile, part);
+#pragma unroll 1
+        for (int step = 0; step < launch_.steps; ++step, stages.advance()) {
+          if (kWholeSteps && ++count % 2 == 0) continue;
+          const int line = step * Format::kQuadElements + (kWholeSteps ? 0 : warp_ * kTileK);
+          Loaded loaded;
+          if (Format::kHasMantissas && !has_line_scales(format())) {
+            load_shared_scale(line, loaded);
+            stages.wait_until_empty();
+            write_terms(loaded, {stages.scales()});
+          } else {
+            load(line, loaded);
+            if (line < kStride) prefetch(line + kStride);
+            prefetch(line + 2 * kStride);
+            stages.wait_until_empty();
+            Format::kHasMantissas ? write_floats(loaded, {stages.scales()})
+                                  : write_terms(loaded, {stages.scales()});
+          }
+          ptx::mbarrier_arrive(stages.full_barrier());
+        }
       }
-      turn_ ^= 1;
-      return ptx::barrier_any(1 + warp_ / 4, 4 * kWarpSize, std::exchange(unusual_, false));
-    } else {
-      if (step % 2 == 0) {
-        current_ = loaded_[0];
-        load_next();
-      }
-      return Format::is_unusual(current_, launch_.format());
-    }
-  }
-
-  // After each run of 16 terms.
-  __device__ __forceinline__ void prepare_next(int runs_left) {
-    if (!kHasTable || 2 * runs_left >= kLoads) return;
-    fill(2 * runs_left);
-    fill(2 * runs_left + 1);
-    if (runs_left == 0) load_next();
-  }
-
-  // For the first and the last eight lines of a run.
-  template <bool kMend>
-  __device__ __forceinline__ void read(int run, packed::Terms (&to)[2]) const {
-    if constexpr (kHasTable) {
-      const int block = warp_ % 4 + (kHasGlobal ? lane_index() / 16 * 4 : 0);
-      const uint32_t address = table(turn_ ^ 1) + block * kTermRowBytes + run * 32 + lane_index() % 4 * 8;
-      const bool has_seconds = Format::kHasSecond && (kMend || !Format::kMayBeUnusual);
-      const uint2 multipliers = ptx::ld_shared_v2(address);
-      const uint2 seconds = has_seconds ? ptx::ld_shared_v2(address + kSecondRows) : uint2{};
-      const uint2 offsets = Format::kHasOffset ? ptx::ld_shared_v2(address + kOffsetRows) : uint2{};
-      to[0] = {multipliers.x, seconds.x, offsets.x};
-      to[1] = {multipliers.y, seconds.y, offsets.y};
-    } else {
-      to[0] = to[1] = Format::terms_of(current_, launch_.format(), 0);
     }
   }
 
  private:
-  static constexpr bool kHasTable = !Format::kHasMantissas;
+  static constexpr bool kWholeSteps = Format::kQuadElements == kTileK;
   static constexpr bool kHasGlobal = Format::kFamily == quant::Family::kNvFp4;
-  static constexpr int kLinesPerLoad = kHasTable ? Format::kQuadElements : kScaleBlock;
-  static constexpr int kLoads = kHasTable ? kLinesPerLoad / kWarpSize : 1;
-  static constexpr int kSecondRows = 4 * kTermRowBytes;  // or NVFP4's multipliers for the last 16 of 32
-  static constexpr int kOffsetRows = 8 * kTermRowBytes;
+  static constexpr int kKinds = Format::kHasOffset ? 2 : 1;
+  static constexpr int kStride = 2 * kTileK;  // from a warp's lines to its next
 
+  using Scales = packed::StoredScales;
+  using Loaded = Scales[2][8];
   using Stored = std::conditional_t<Format::kHasMantissas, uint32_t,
                                     std::conditional_t<kHasGlobal || Format::kHasOffset, uint16_t, uint8_t>>;
 
-  __device__ __forceinline__ uint32_t table(int turn) const {
-    return ptx::shared_address(memory().terms[warp_ / 4][turn]);
-  }
-  // For the table, a thread loads the scales of 32 columns in every 32nd line.
-  __device__ __forceinline__ int own_line() const { return kHasTable ? warp_ % 4 * 8 + lane_index() / 4 : 0; }
+  __device__ __forceinline__ const quant::Format& format() const { return launch_.format(); }
 
-  __device__ __forceinline__ void begin_part(int part) {
+  __device__ __forceinline__ void begin(const Tile& tile, int part) {
     const packed::WeightScales& weight = launch_.scales[part];
+    const int element = tile.n + lane_index() / 4 * kWarpSize;
+    const int end = min(tile.n + lane_index() % 2 * (kWideTileN - 1), launch_.elements - 1);
     part_ = part;
-    line_ = 0;
+    has_columns_ = element < launch_.elements;
 #pragma unroll
-    for (int kind = 0; kind < (Format::kHasOffset ? 2 : 1); ++kind) {
+    for (int kind = 0; kind < kKinds; ++kind) {
       const packed::Places& places = weight.places(kind == 1);
-      offsets_[kind] = places.of_line(own_line()) + places.of_block(element_ >> weight.block_shift);
+      starts_[kind] = places.of_group(tile.group);
+      own_[kind] = places.of_block(element >> weight.block_shift) + places.of_line(lane_index() % 4 * 2);
+      ends_[kind] = places.of_block(end >> weight.block_shift) + places.of_line(lane_index() / 2);
     }
-    if constexpr (kHasGlobal)
-      next_global_ =
-          ptx::ld_constant_if<uint32_t>(group_ >= 0, weight.global_at(group_, launch_.first_lines[part]));
+    if constexpr (kHasGlobal) global_ = __ldg(weight.global_at(tile.group, launch_.first_lines[part]));
+  }
+
+  // Calls body(kind, chunk, the chunk's first line, its first scale, bytes from one line to the next).
+  __device__ __forceinline__ void for_each_chunk(int first_line, auto&& body) const {
+#pragma unroll
+    for (int kind = 0; kind < kKinds; ++kind) {
+      if (kind == 1 && !format().has_zero_points) return;
+      const packed::Places& places = launch_.scales[part_].places(kind == 1);
+#pragma unroll
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        const int line = first_line + chunk * kChunkLines;
+        body(kind, chunk, line, starts_[kind] + places.of_line(launch_.first_lines[part_] + line),
+             static_cast<int>(places.per_line));
+      }
+    }
   }
 
   // A scale that does not exist is 0.
-  __device__ __forceinline__ void load_next() {
-    if (line_ >= launch_.lines && part_ + 1 < launch_.summed_parts()) begin_part(1);
-    const packed::WeightScales& weight = launch_.scales[part_];
-    const int lines = (group_ >= 0) & (element_ < launch_.elements) ? launch_.lines - own_line() : 0;
+  __device__ __forceinline__ void load(int first_line, Loaded& to) const {
+    const int lines = has_columns_ ? launch_.lines : 0;
+    for_each_chunk(first_line, [&](int kind, int chunk, int line, const uint8_t* start, int per_line) {
+      start += own_[kind];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int line = line_ + i * kWarpSize;
-      const auto address = [&](int kind) {
-        const packed::Places& places = weight.places(kind == 1);
-        return places.of_group(group_) + (places.of_line(launch_.first_lines[part_] + line) + offsets_[kind]);
+      for (int i = 0; i < 8; ++i) {
+        const bool exists = line + i / 2 * 8 < lines;
+        const uint8_t* address = start + int64_t{per_line} * (i / 2 * 8 + i % 2);
+        if (kind == 0) {
+          to[chunk][i] = {ptx::ld_constant_if<Stored>(exists, address), quant::kMiddleCode};
+        } else {
+          to[chunk][i].zero_point = ptx::ld_constant_if<uint8_t>(exists, address);
+        }
+      }
+    });
+  }
+
+  // FP8 in squares, or with one scale.
+  __device__ __forceinline__ void load_shared_scale(int first_line, Loaded& to) const {
+    const uint8_t* address =
+        starts_[0] + own_[0] + launch_.scales[part_].scales.of_line(launch_.first_lines[part_] + first_line);
+    const uint32_t scale = ptx::ld_constant_if<Stored>(has_columns_, address);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) to[i / 8][i % 8] = {scale};
+  }
+
+  // Both ends of the tile's share of each line, since a step does not cover a trip to DRAM.
+  __device__ __forceinline__ void prefetch(int first_line) const {
+    for_each_chunk(first_line, [&](int kind, int /*chunk*/, int line, const uint8_t* start, int per_line) {
+#pragma unroll
+      for (int i = 0; i < kChunkLines; i += 16)
+        ptx::prefetch_l2_if(line + i + lane_index() / 2 < launch_.lines,
+                            start + (ends_[kind] + i * per_line));
+    });
+  }
+
+  // word_of() gets the scales of two lines.
+  __device__ __forceinline__ void write_layer(const Loaded& loaded, const TermTable& table, int layer,
+                                              auto&& word_of) const {
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      const auto word = [&](int i) {
+        return __uint_as_float(word_of(loaded[chunk][2 * i], loaded[chunk][2 * i + 1]));
       };
-      loaded_[i].scale = ptx::ld_constant_if<Stored>(line < lines, address(0));
-      if constexpr (Format::kHasOffset)
-        loaded_[i].zero_point = ptx::ld_constant_if<uint8_t>((line < lines) & weight.format.has_zero_points,
-                                                             address(1), quant::kMiddleCode);
+      const uint32_t cell =
+          table.cell((kWholeSteps ? 0 : 2 * warp_) + chunk, layer * kWarpSize + lane_index());
+      ptx::st_shared_v2(cell, {word(0), word(1)});
+      ptx::st_shared_v2(cell + 8, {word(2), word(3)});
     }
-    line_ += kLinesPerLoad;
   }
 
-  __device__ __forceinline__ void fill(int i) {
-    const int line = own_line();
-    const int place = i * kWarpSize + line / 16 * 16 + line % 8 / 2 * 4 + line / 8 % 2 * 2 + line % 2;
-    const uint32_t address = table(turn_) + lane_index() % 4 * kTermRowBytes + 2 * place;
-    const quant::Format& format = launch_.format();
-    const packed::Terms terms = Format::terms_of(loaded_[i], format, 0);
-    ptx::st_shared<uint16_t>(address, terms.multiplier);
-    if constexpr (kHasGlobal)
-      ptx::st_shared<uint16_t>(address + kSecondRows, Format::terms_of(loaded_[i], format, 1).multiplier);
-    if constexpr (Format::kHasSecond) ptx::st_shared<uint16_t>(address + kSecondRows, terms.second);
-    if constexpr (Format::kHasOffset) ptx::st_shared<uint16_t>(address + kOffsetRows, terms.offset);
-    unusual_ |= Format::is_unusual(loaded_[i], format);
+  __device__ __forceinline__ void write_floats(const Loaded& loaded, const TermTable& table) const {
+    write_layer(loaded, table, 0, [](const Scales& even, const Scales& /*odd*/) { return even.scale; });
+    write_layer(loaded, table, 1, [](const Scales& /*even*/, const Scales& odd) { return odd.scale; });
   }
 
-  // NVFP4's accumulators hold their sums divided by the latest global scale. One that is nothing beside the
-  // one before it is raised, so that they cannot overflow.
-  __device__ __forceinline__ float take_global(int part) {
-    const float last = global_;
-    global_ = launch_.scales[part].factor_of(__uint_as_float(next_global_));
-    if (part == 0 || global_ == last) return 1;
-    if (fabsf(global_) < 0x1p-40F * fabsf(last)) global_ = 0x1p-40F * last;
-    return last / global_;
+  __device__ __forceinline__ void write_terms(const Loaded& loaded, const TermTable& table) const {
+    const auto write_halves = [&](int layer, auto&& twice_of) {
+      write_layer(loaded, table, layer, [&](const Scales& even, const Scales& odd) {
+        return __byte_perm(twice_of(even), twice_of(odd), 0x5410);
+      });
+    };
+    constexpr bool kAsks = Format::kFamily == quant::Family::kMxFp4;  // 8-bit codes are always mended
+    bool unusual = false;
+#pragma unroll
+    for (int i = 0; i < 16 && kAsks; ++i) unusual |= Format::is_unusual(loaded[i / 8][i % 8], format());
+    unusual = kAsks && __any_sync(kAllLanes, unusual);
+    write_halves(0, [&](const Scales& own) { return Format::terms_of(own, format(), 0).multiplier; });
+    if (kAsks && !unusual) {
+      write_halves(1, [](const Scales& /*own*/) { return cuda::pack_pair<typename Format::Value>(1, 1); });
+    } else if (Format::kBits == 4 || Format::kHasSecond) {
+      write_halves(1, [&](const Scales& own) { return second_layer(own); });
+    }
+    write_header(table, factor(loaded[0][0]), unusual);
+  }
+
+  __device__ __forceinline__ uint32_t second_layer(const Scales& stored) const {
+    const packed::Terms terms = Format::terms_of(stored, format(), 1);
+    if (kHasGlobal) return terms.multiplier;  // of the last 16 columns
+    if (!Format::kHasOffset) return terms.second;
+    return Format::kHasSecond ? ptx::select_bits(TermTable::kZeroPointBits, terms.offset, terms.second)
+                              : terms.offset;
+  }
+
+  __device__ __forceinline__ float factor(const Scales& stored) const {
+    packed::Mantissa mantissa;
+    if (Format::kHasMantissas) mantissa.move_to(stored.scale);
+    return Format::kShortfall * (kHasGlobal ? launch_.scales[part_].factor_of(global_) : mantissa.value());
+  }
+
+  __device__ __forceinline__ void write_header(const TermTable& table, float factor, bool unusual) const {
+    if (lane_index() % 16 != 0) return;
+    const uint32_t header = table.header(lane_index() / 16);
+    if (kWholeSteps || warp_ == 0) ptx::st_shared_f32(header, factor);
+    if (!kWholeSteps) ptx::st_shared<uint16_t>(header + 4 + 2 * warp_, unusual);
   }
 
   const Launch& launch_;
   const int warp_;
-  int turn_ = 0;  // of the table that is being filled
-  int group_ = 0;
-  int element_ = 0;
-  int part_ = 0;  // of the next load
-  int line_ = 0;
-  int offsets_[2] = {};
-  bool unusual_ = false;
-  packed::StoredScales loaded_[kLoads] = {};
-  packed::StoredScales current_{};
-  packed::Mantissa mantissa_;
-  uint32_t next_global_ = 0;
+  int part_ = 0;
+  bool has_columns_ = false;
+  const uint8_t* starts_[kKinds] = {};
+  int own_[kKinds] = {};
+  int ends_[kKinds] = {};
   float global_ = 1;
 };
 

@@ -1,86 +1,173 @@
 // A warp's weights in an fprop, where a column of p is a line. Lane 4g + q dequantizes piece q of lines g,
-// g + 8, g + 16 and g + 24, as the kernels for few rows do. consumer.cuh says when each member is called.
+// g + 8, g + 16 and g + 24, as the kernels for few rows do.
 #pragma once
 
-#include "gemm/sm90/large_packed/consumer.cuh"
+#include "gemm/sm90/large_packed/main_loop.cuh"
 
 namespace turnout::gemm::sm90::large_packed {
 
-template <typename Codec>
-class FpropWeights {
+__device__ __forceinline__ int own_line(int i) { return lane_index() / 4 + 8 * i; }
+
+// A *batch* is an octet of two lines: two wgmmas, for one fragment.
+template <typename Format, bool kE5m2, int kCount>
+class FpropLoop {
  public:
-  using Format = Codec;
+  __device__ __forceinline__ explicit FpropLoop(const Sum<kCount>& sum) : sum_(sum) { format_.e5m2 = kE5m2; }
 
-  __device__ __forceinline__ FpropWeights(const Launch& launch, int warp)
-      : launch_(launch),
-        warp_(warp),
-        weight_(launch.scales[launch.product.paired_gates ? warp / 2 % 2 : 0]),
-        piece_(warp * kWarpSize * packed::kQuadBytes + lane_index() * packed::kPieceBytes) {}
+  __device__ __forceinline__ void run() {
+    const Launch& launch = sum_.launch;
+    const WarpColumns columns(launch.product, sum_.tile, sum_.warp);
+    const packed::WeightScales& weight = launch.scales[columns.part];
+    const int first_line = launch.first_lines[columns.part];
+    packed::StoredColumn<Format> stored;
+    stored.load_global(weight, sum_.tile.group, first_line + columns.first + lane_index(),
+                       lane_index() < columns.count);
+    if constexpr (!Format::kHasMantissas)
+      reader_ = {weight, sum_.tile.group, first_line + min(columns.first + own_line(0), launch.lines - 1),
+                 sum_.warp * kWarpSize + own_line(0)};
+    if constexpr (Format::kBits == 8 && !kE5m2) {
+      sum_.run_in_pairs(*this);
+    } else {
+      sum_.run_singly(*this);
+    }
 
-  __device__ __forceinline__ static int column_of(int i) { return lane_index() / 4 + 8 * i; }
-
-  __device__ __forceinline__ void begin(const Tile& tile, const WarpColumns& columns,
-                                        packed::StoredColumn<Format>& stored) {
-    const int first_line = launch_.first_lines[columns.part] + columns.first;
-    stored.load_global(weight_, tile.group, first_line + lane_index(), lane_index() < columns.count);
-    const int line = min(columns.first + column_of(0), launch_.lines - 1);
-    scales_ = {weight_, tile.group, launch_.first_lines[columns.part] + line,
-               warp_ * kWarpSize + column_of(0)};
+    const float factor = stored.factor(weight);
+    float mantissas[4];
 #pragma unroll
-    for (packed::Mantissa& mantissa : mantissas_) mantissa = {};
+    for (int i = 0; i < 4; ++i) {
+      sum_.factors[i] =
+          Format::kFamily == quant::Family::kNvFp4 ? __shfl_sync(kAllLanes, factor, own_line(i)) : factor;
+      if (Format::kHasMantissas) mantissas[i] = of_line(mantissa_.value(), i);
+    }
+    if (Format::kHasMantissas) scale_accumulators(sum_.accumulators, mantissas);
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void multiply(int /*part*/, int step, const Stages& stages,
-                                           float (&accumulators)[2][kCount], auto&& once_started) {
-    const uint64_t rows = ptx::matrix_descriptor(stages.rows(), 0);
-    stages.wait_until_full();
-    packed::StoredScales all_scales[4];
+  __device__ __forceinline__ void prepare(int step) {
+    const uint32_t piece = (sum_.warp * kWarpSize * 4 + lane_index()) * packed::kPieceBytes;
+    if constexpr (Format::kHasMantissas) {
+      if (step % 2 == 0) read_float_scales(step);
+    } else {
+      read_scales(step);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      all_scales[i] = scales_.read(launch_.scales[0], stages.scales(), step, 0, 8 * i);
-    if constexpr (Format::kHasMantissas) {
-      if (step % 2 == 0) rescale(accumulators, all_scales);
+      pieces_[i] = ptx::ld_shared_v4(sum_.stages.codes() + piece + 8 * i * packed::kQuadBytes);
+    dequantize(0);
+  }
+
+  __device__ __forceinline__ void multiply(int step, auto&& once_started) {
+    if (Format::kHasMantissas && step % 2 == 0 && rescales_) scale_accumulators(sum_.accumulators, ratios_);
+    const uint64_t rows = ptx::matrix_descriptor(sum_.stages.rows(), 0);
+#pragma unroll
+    for (int batch = 0; batch < 2 * Format::kOctets; ++batch) {
+      if (batch > 0) dequantize(batch);
+      const auto& [low, high] = pairs_;
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        ptx::wgmma_from_registers<typename Format::Value>(sum_.accumulators[batch % 2],
+                                                          {low[i], high[i], low[i + 1], high[i + 1]},
+                                                          rows_at(rows, batch / 2 * 2 + i / 2));
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (batch == 0) once_started();
     }
+  }
+
+ private:
+  // Lane 4g + i looks after the float32 scales of line g + 8i.
+  template <typename Value>
+  __device__ __forceinline__ static Value of_line(Value value, int i) {
+    return __shfl_sync(kAllLanes, value, i, 4);
+  }
+
+  __device__ __forceinline__ void read_float_scales(int step) {
+    const uint32_t scale =
+        ptx::ld_shared<uint32_t>(sum_.stages.scales() + 4 * (sum_.warp * kWarpSize + lane_index()));
+    const packed::Terms terms = Format::terms_of({scale}, format_, 0);
+    const float ratio = mantissa_.move_to(scale);
+    rescales_ = __any_sync(kAllLanes, ratio != 1 && step > 0);
 #pragma unroll
-    for (int fragment = 0; fragment < 2; ++fragment) {
-      const uint4 pieces[2] = {read(stages, 2 * fragment), read(stages, 2 * fragment + 1)};
-      const packed::StoredScales scales[2] = {all_scales[2 * fragment], all_scales[2 * fragment + 1]};
-      const bool unusual =
-          Format::kMayBeUnusual && __any_sync(kAllLanes, Format::is_unusual(scales[0], format()) ||
-                                                             Format::is_unusual(scales[1], format()));
+    for (int i = 0; i < 4; ++i) {
+      terms_[i] = {of_line(terms.multiplier, i), Format::kHasSecond ? of_line(terms.second, i) : 0};
+      ratios_[i] = of_line(ratio, i);
+    }
+  }
+
+  __device__ __forceinline__ void read_scales(int step) {
+    bool unusual = false;
 #pragma unroll
-      for (int octet = 0; octet < Format::kOctets; ++octet) {
-        uint32_t pairs[2][4];
+    for (int i = 0; i < 4; ++i) {
+      scales_[i] = reader_.read(sum_.launch.scales[0], sum_.stages.scales(), step, 0, 8 * i);
+      terms_[i] = Format::terms_of(scales_[i], format_, 0);
+      unusual |= Format::is_unusual(scales_[i], format_);
+    }
+    unusual_ = Format::kFamily == quant::Family::kMxFp4 && __any_sync(kAllLanes, unusual);
+  }
+
+  __device__ __forceinline__ void dequantize(int batch) {
+    const int octet = batch / 2;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) Format::dequantize(pieces[i], octet, scales[i], format(), pairs[i]);
-        if (unusual) {
+    for (int i = 0; i < 2; ++i) {
+      const int line = batch % 2 * 2 + i;
+      const uint4& piece = pieces_[line];
+      if constexpr (Format::kBits == 4) {
+        Format::dequantize(piece, octet, scales_[line], format_, pairs_[i]);
+      } else {  // Mending is at most one product here, which costs no more than asking whether to.
 #pragma unroll
-          for (int i = 0; i < 2; ++i) Format::mend(pieces[i], octet, scales[i], format(), pairs[i]);
+        for (int j = 0; j < 4; ++j) {
+          const uint32_t word = word_of(piece, 2 * octet + j / 2);
+          pairs_[i][j] =
+              Format::mend(Format::dequantize(word, j % 2, terms_[line]), word, j % 2, terms_[line], format_);
         }
-        auto& [low, high] = pairs;
-        ptx::pin(low);
-        ptx::pin(high);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 4; i += 2)
-          ptx::wgmma_from_registers<T>(accumulators[fragment], {low[i], high[i], low[i + 1], high[i + 1]},
-                                       rows_at(rows, 2 * octet + i / 2));
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        if (octet == 0 && fragment == 0) once_started();
       }
     }
+#pragma unroll
+    for (int i = 0; i < 2 && unusual_; ++i)
+      Format::mend(pieces_[batch % 2 * 2 + i], octet, scales_[batch % 2 * 2 + i], format_, pairs_[i]);
+    ptx::pin(pairs_[0]);
+    ptx::pin(pairs_[1]);
   }
 
-  __device__ __forceinline__ void factors(const packed::StoredColumn<Format>& stored, float (&to)[4]) const {
-    const float factor = stored.factor(weight_);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = __shfl_sync(kAllLanes, factor, column_of(i)) * mantissas_[i].value();
-  }
+  const Sum<kCount>& sum_;
+  quant::Format format_ = sum_.launch.format();
+  packed::ScaleReader<Format, StepScales, Format::kQuadElements> reader_;
+  uint4 pieces_[4];
+  packed::StoredScales scales_[4] = {};
+  packed::Terms terms_[4] = {};  // of 8-bit codes
+  uint32_t pairs_[2][4];         // of the next batch
+  bool unusual_ = false;
+  packed::Mantissa mantissa_;
+  float ratios_[4] = {};
+  bool rescales_ = false;
+};
+
+template <typename T>
+struct Fprop {
+  template <int kCount>
+  struct Loops {
+    template <typename Format>
+    struct For {
+      __device__ __forceinline__ explicit For(const Sum<kCount>& sum) : sum(sum) {}
+      __device__ __forceinline__ void run() const {
+        if (Format::kBits == 8 && sum.launch.format().e5m2)
+          return FpropLoop<Format, Format::kBits == 8, kCount>(sum).run();
+        FpropLoop<Format, false, kCount>(sum).run();
+      }
+      const Sum<kCount>& sum;
+    };
+  };
 
   template <int kCount>
-  __device__ __forceinline__ static void stage(const float (&p)[2][kCount], uint32_t address) {
+  __device__ __forceinline__ static void add_up(const Sum<kCount>& sum) {
+    packed::run_with_codec<Loops<kCount>::template For, T>(sum.launch.format(), sum);
+  }
+
+  __device__ __forceinline__ static int column_of(const Launch& /*launch*/, int i) { return own_line(i); }
+
+  template <int kCount>
+  __device__ __forceinline__ static void stage(const Launch& /*launch*/, const float (&p)[2][kCount],
+                                               uint32_t address) {
     address += lane_index() % 8 * kStagingRowBytes + lane_index() / 8 * 16;
 #pragma unroll
     for (int j = 0; j < kCount / 4; ++j) {
@@ -91,35 +178,6 @@ class FpropWeights {
                              rows_of(3));
     }
   }
-
- private:
-  using T = Format::Value;
-
-  __device__ __forceinline__ const quant::Format& format() const { return launch_.format(); }
-
-  __device__ __forceinline__ uint4 read(const Stages& stages, int i) const {
-    return ptx::ld_shared_v4(stages.codes() + piece_ + 8 * i * packed::kQuadBytes);
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void rescale(float (&accumulators)[2][kCount],
-                                          const packed::StoredScales (&scales)[4]) {
-    float ratios[4];
-    bool changes = false;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      ratios[i] = mantissas_[i].move_to(scales[i].scale);
-      changes |= ratios[i] != 1;
-    }
-    if (__any_sync(kAllLanes, changes)) scale_accumulators(accumulators, ratios);
-  }
-
-  const Launch& launch_;
-  const int warp_;
-  const packed::WeightScales& weight_;
-  const uint32_t piece_;  // where in a stage the lane's first lies
-  packed::ScaleReader<Format, StepScales, Format::kQuadElements> scales_;
-  packed::Mantissa mantissas_[4];
 };
 
 }  // namespace turnout::gemm::sm90::large_packed

@@ -6,12 +6,14 @@
 //   warps 8-11    run the epilogue of the tile before
 //   warp 12       loads codes and rows by TMA            loaders.cuh
 //   warp 13       hands out tiles
-//   warps 14-15   gather rows, or prefetch scales        loaders.cuh
+//   warps 14-15   gather an fprop's rows                 loaders.cuh
+//                 or prepare a dgrad's scales            dgrad_scales.cuh
 #pragma once
 
 #include "cuda/launch.h"
 #include "gemm/sm90/epilogue_activation.cuh"
 #include "gemm/sm90/epilogue_store.cuh"
+#include "gemm/sm90/large_packed/consumer.cuh"
 #include "gemm/sm90/large_packed/dgrad.cuh"
 #include "gemm/sm90/large_packed/fprop.cuh"
 #include "gemm/sm90/large_packed/loaders.cuh"
@@ -19,14 +21,9 @@
 
 namespace turnout::gemm::sm90::large_packed {
 
-inline constexpr int kConsumerRegisters = 192;
+inline constexpr int kConsumerRegisters = 184;
 inline constexpr int kEpilogueRegisters = 80;
-inline constexpr int kLoaderRegisters = 48;
-
-template <typename Format>
-using FpropConsumer = Consumer<FpropWeights<Format>>;
-template <typename Format>
-using DgradConsumer = Consumer<DgradWeights<Format>>;
+inline constexpr int kLoaderRegisters = 64;
 
 // A warp takes every fourth strip.
 template <typename T, typename TileEpilogue>
@@ -57,18 +54,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     multiply_large_packed(const __grid_constant__ Launch launch, bool stores) {
   const Params& params = launch.product;
   const int warp = uniform(warp_index());
-  if (warp == 0) initialize_pipelines(params, kDgrad);
+  if (warp == 0) initialize_pipelines(launch, kDgrad);
   if (threadIdx.x == kWarpSize) prefetch_maps(params);
   __syncthreads();
   ptx::await_previous_kernel();
 
   if (warp < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    if constexpr (kDgrad) {
-      packed::run_with_codec<DgradConsumer, T>(launch.format(), launch, warp);
-    } else {
-      packed::run_with_codec<FpropConsumer, T>(launch.format(), launch, warp);
-    }
+    Consumer<T, std::conditional_t<kDgrad, Dgrad<T>, Fprop<T>>>(launch, warp).run();
   } else if (warp < kConsumerWarps + kEpilogueWarps) {
     ptx::setmaxnreg_dec<kEpilogueRegisters>();
     if (stores) return finish_tiles<T, StoreEpilogue<T, false>>(params, warp % 4);
@@ -76,10 +69,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
                                                                                               warp % 4);
   } else {
     ptx::setmaxnreg_dec<kLoaderRegisters>();
-    if (warp % 4 == 0) return load_by_tma<kDgrad>(launch);
     if (warp % 4 == 1) return schedule_tiles<false>(params);
-    if constexpr (kDgrad) return prefetch_scales(launch, warp % 2);
-    if (params.gathered) load_by_gather(launch, warp % 2);
+    if constexpr (kDgrad) {
+      if (warp % 4 == 0) return load_by_tma<NoScales>(launch);
+      packed::run_with_codec<TermWriter, T>(launch.format(), launch, warp % 2);
+    } else if (warp % 4 == 0) {
+      launch.format().has_float_scales() ? load_by_tma<FloatScales>(launch)
+                                         : load_by_tma<ShortScales>(launch);
+    } else if (params.gathered) {
+      launch.step_terms == kTileK ? load_by_gather<1>(launch, warp % 2) : load_by_gather<2>(launch, warp % 2);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
 // The warps that fill the stages, as in the main kernel: one drives TMA, and two gather an fprop's rows.
-// The first also copies an fprop's scales, and in a dgrad the others prefetch them.
+// The first also copies an fprop's scales.
 #pragma once
 
 #include "gemm/sm90/large_packed/pipeline.cuh"
@@ -45,83 +45,122 @@ __device__ __forceinline__ void load_codes(const Launch& launch, const Tile& til
   }
 }
 
-template <bool kDgrad>
+// Of the 32 lines of a consumer warp in an fprop. One that does not exist repeats one that does.
+__device__ __forceinline__ int line_of(const Launch& launch, const Tile& tile, int warp, int index) {
+  const WarpColumns columns(launch.product, tile, warp);
+  return launch.first_lines[columns.part] + min(columns.first + index, launch.lines - 1);
+}
+
+// What the first warp copies of a tile's scales, a step at a time. In a dgrad that is nothing.
+struct NoScales {
+  __device__ __forceinline__ NoScales(const Launch& /*launch*/, const Tile& /*tile*/) {}
+};
+
+// An fprop's scales of 8 or 16 bits, and its zero points.
+class ShortScales {
+ public:
+  __device__ __forceinline__ ShortScales(const Launch& launch, const Tile& tile)
+      : launch_(launch), group_(tile.group) {
+#pragma unroll
+    for (int warp = 0; warp < kConsumerWarps; ++warp)
+      copier_.aim(warp, launch.scales[warp / 2 % 2], tile.group, line_of(launch, tile, warp, lane_index()));
+  }
+  __device__ __forceinline__ void copy(int step, uint32_t table) const {
+    copier_.copy(launch_.scales[0], launch_.scales[1], group_, step, launch_.step_terms, table);
+  }
+
+ private:
+  const Launch& launch_;
+  const int group_;
+  packed::ScaleCopier<StepScales, kConsumerWarps> copier_;
+};
+
+// A float32 scale serves two steps. Each lane of the consumers gets one.
+class FloatScales {
+ public:
+  __device__ __forceinline__ FloatScales(const Launch& launch, const Tile& tile) : launch_(launch) {
+#pragma unroll
+    for (int warp = 0; warp < kConsumerWarps; ++warp) {
+      const packed::Places& places = launch.scales[warp / 2 % 2].scales;
+      starts_[warp] = places.of_group(tile.group) +
+                      places.of_line(line_of(launch, tile, warp, lane_index() / 4 + lane_index() % 4 * 8));
+    }
+  }
+  __device__ __forceinline__ void copy(int step, uint32_t table) const {
+    if (step % 2 != 0) return;
+#pragma unroll
+    for (int warp = 0; warp < kConsumerWarps; ++warp)
+      ptx::cp_async_streaming<4>(
+          table + 4 * (warp * kWarpSize + lane_index()),
+          starts_[warp] + launch_.scales[warp / 2 % 2].scales.of_element(step / 2 * kScaleBlock), 4);
+  }
+
+ private:
+  const Launch& launch_;
+  const uint8_t* starts_[kConsumerWarps];
+};
+
+template <typename Scales>
 __device__ __forceinline__ void load_by_tma(const Launch& launch) {
+  constexpr bool kDgrad = std::is_same_v<Scales, NoScales>;
   const Params& params = launch.product;
   const int runs = params.gathered ? 0 : launch.step_terms / kTileK;
   Stages stages(launch.step_terms);
   TileQueue tiles(params);
   for (Tile tile; (tile = next_tile(tiles)).steps != Tile::kNoMore;) {
     const int boxes = tile.height > kBoxSide ? 2 : 1;
-    packed::ScaleCopier<StepScales, kConsumerWarps> scales;
-#pragma unroll
-    for (int warp = 0; warp < kConsumerWarps && !kDgrad; ++warp) {
-      const WarpColumns columns(params, tile, warp);
-      scales.aim(warp, launch.scales[warp / 2 % 2], tile.group,
-                 launch.first_lines[columns.part] + min(columns.first + lane_index(), launch.lines - 1));
-    }
+    const Scales scales(launch, tile);
     for_each_step(launch, tile, stages, [&](int part, int step, int column) {
-      if constexpr (!kDgrad) {
-        scales.copy(launch.scales[0], launch.scales[1], tile.group, step, launch.step_terms, stages.scales());
-        ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
+      if (ptx::elect_sync()) {
+        ptx::mbarrier_arrive_expect_tx(stages.full_barrier(), kCodeBytes + runs * boxes * kBoxBytes);
+        load_codes<kDgrad>(launch, tile, part, step, stages);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (i / 2 < runs && i % 2 < boxes)
+            ptx::tma_load(stages.rows(i / 2) + i % 2 * kBoxBytes, params.a_map,
+                          ragged_box(tile.end, tile.m + i % 2 * kBoxSide, column + i / 2 * kTileK),
+                          stages.full_barrier());
+        }
       }
-      if (!ptx::elect_sync()) return;
-      ptx::mbarrier_arrive_expect_tx(stages.full_barrier(), kCodeBytes + runs * boxes * kBoxBytes);
-      load_codes<kDgrad>(launch, tile, part, step, stages);
-#pragma unroll 1
-      for (int run = 0; run < runs; ++run) {
-#pragma unroll 1
-        for (int box = 0; box < boxes; ++box)
-          ptx::tma_load(stages.rows(run) + box * kBoxBytes, params.a_map,
-                        ragged_box(tile.end, tile.m + box * kBoxSide, column + run * kTileK),
-                        stages.full_barrier());
+      if constexpr (!kDgrad) {
+        __syncwarp();
+        scales.copy(step, stages.scales());
+        ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
       }
     });
   }
 }
 
 // A warp fills one box of every run, from rows that have whole steps. Rows that a tile lacks reach only
-// accumulators that are never stored.
+// accumulators that are never stored, so any token will do for them.
+template <int kRuns>
 __device__ __forceinline__ void load_by_gather(const Launch& launch, int box) {
   const Params& params = launch.product;
-  Stages stages(launch.step_terms);
+  const BoxChunks chunks(params.gathered, 0);
+  Stages stages(kRuns * kTileK);
   TileQueue tiles(params);
   for (Tile tile; (tile = next_tile(tiles)).steps != Tile::kNoMore;) {
     const int count = tile.height - box * kBoxSide;
     const BoxRows tokens = BoxRows::slots(params, tile.m + box * kBoxSide, tile.end).tokens(params);
+    const uint16_t* sources[kRowsPerLane];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const uint32_t token = tokens[i];
+      sources[i] = static_cast<const uint16_t*>(chunks.source(token < INT32_MAX ? token : 0));
+    }
     for_each_step(launch, tile, stages, [&](int /*part*/, int /*step*/, int column) {
-      const BoxChunks chunks(params.gathered, column);
+      const uint32_t targets[2] = {chunks.target(stages.rows() + box * kBoxBytes, 0),
+                                   chunks.target(stages.rows() + box * kBoxBytes, 1)};
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
         if (i % 4 == 0 && 4 * i >= count) break;
-        const uint32_t token = tokens[i];
-        const auto* source = static_cast<const uint16_t*>(chunks.source(token));
-        const uint32_t target = chunks.target(stages.rows() + box * kBoxBytes, i);
-        ptx::cp_async_or_zero(target, source, token < INT32_MAX);
-        ptx::cp_async_or_zero_if(launch.step_terms > kTileK, target + kRowBytes, source + kTileK,
-                                 token < INT32_MAX);
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run)
+          ptx::cp_async_streaming<16>(targets[i % 2] + i / 2 * 1024 + run * kRowBytes,
+                                      sources[i] + column + run * kTileK, 16);
       }
       ptx::cp_async_mbarrier_arrive_noinc(stages.full_barrier());
     });
-  }
-}
-
-// The consumers load a dgrad's scales less than a step ahead, which does not cover a trip to DRAM. Each warp
-// asks for one end of a tile's share of each line.
-__device__ __forceinline__ void prefetch_scales(const Launch& launch, int end) {
-  TileQueue tiles(launch.product);
-  for (Tile tile; (tile = next_tile(tiles)).steps != Tile::kNoMore;) {
-    const int block =
-        min(tile.n + end * (kWideTileN - 1), launch.elements - 1) >> launch.scales[0].block_shift;
-#pragma unroll 1
-    for (int i = 0; i < parts_of(launch, tile) * (launch.format().has_zero_points ? 2 : 1); ++i) {
-      const int part = i % launch.summed_parts();
-      const packed::Places& places = launch.scales[part].places(i != part);
-      const uint8_t* start = places.of_group(tile.group) + places.of_block(block);
-#pragma unroll 4
-      for (int line = lane_index(); line < launch.lines; line += kWarpSize)
-        ptx::prefetch_l2_if(true, start + places.of_line(launch.first_lines[part] + line));
-    }
   }
 }
 

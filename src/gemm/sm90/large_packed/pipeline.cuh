@@ -30,21 +30,17 @@ struct Launch {
   __device__ __forceinline__ const quant::Format& format() const { return scales[0].format; }
 };
 
-// A step's terms in a dgrad, for a warpgroup's 128 columns. Each 16 lines lie in the order 0, 1, 8, 9, 2, 3,
-// 10, 11 and so on, so that a lane reads its four at once. The padding is against bank conflicts.
-inline constexpr int kTermRowBytes = 2 * kMostStepTerms + 16;
-using TermTable = char[12][kTermRowBytes];  // a row for each member of Terms, and for each block of columns
-
-using StepScales = packed::ScaleTable<kWideTileN, 2>;  // of an fprop
+// A stage has this much room for scales, for each 64 terms: an fprop's StepScales, or a dgrad's TermTable.
+inline constexpr int kScaleBytes = 2048 + 16;
+using StepScales = packed::ScaleTable<kWideTileN, 2>;
+static_assert(StepScales::kBytes <= kScaleBytes);
 
 // In place of SharedMemory::operands.
 struct Memory {
   char stages[3 * (kCodeBytes + 2 * kRowBytes)];
   char second_staging[kTileM * kStagingRowBytes];  // a whole tile waits for its epilogue
-  union {
-    char scales[3 * 2 * StepScales::kBytes];
-    TermTable terms[2][2];  // two for each warpgroup, which take turns
-  };
+  char scales[3 * 2 * kScaleBytes];
+  uint64_t may_begin[2];  // a turn, for each warpgroup
   uint64_t staging_full[1];
   uint64_t staging_empty[1];
 };
@@ -58,17 +54,18 @@ __device__ __forceinline__ uint32_t staging_address(int half, int row) {
          row * kStagingRowBytes;
 }
 
-__device__ __forceinline__ void initialize_pipelines(const Params& params, bool dgrad) {
+__device__ __forceinline__ void initialize_pipelines(const Launch& launch, bool dgrad) {
   SharedMemory& shared = shared_memory();
-  const int gather_warps = params.gathered ? kGatherWarps : 0;  // only in an fprop
+  const int helpers = dgrad || launch.product.gathered ? kGatherWarps : 0;
   const auto initialize = [](auto& barriers, int arrivals) {
     if (lane_index() < sizeof(barriers) / sizeof(uint64_t))
       ptx::mbarrier_init(ptx::shared_address(&barriers[lane_index()]), arrivals);
   };
-  initialize(shared.stage_full, 1 + kWarpSize * (gather_warps + (dgrad ? 0 : 1)));
+  initialize(shared.stage_full, 1 + kWarpSize * (dgrad ? launch.step_terms / kTileK : helpers + 1));
   initialize(shared.stage_empty, kConsumerWarps);
   initialize(shared.tile_full, 1);
-  initialize(shared.tile_empty, kConsumerWarps + kEpilogueWarps + 1 + (dgrad ? kGatherWarps : gather_warps));
+  initialize(shared.tile_empty, kConsumerWarps + kEpilogueWarps + 1 + helpers);
+  initialize(memory().may_begin, kConsumerWarps / 2);
   initialize(memory().staging_full, kConsumerWarps * kWarpSize);
   initialize(memory().staging_empty, kEpilogueWarps * kWarpSize);
   ptx::fence_mbarrier_init();
@@ -78,18 +75,16 @@ __device__ __forceinline__ void initialize_pipelines(const Params& params, bool 
 class Stages {
  public:
   __device__ __forceinline__ explicit Stages(int step_terms)
-      : bytes_(kCodeBytes + step_terms / kTileK * kRowBytes), state_(step_terms == kMostStepTerms ? 3 : 4) {}
+      : runs_(step_terms / kTileK), state_(step_terms == kMostStepTerms ? 3 : 4) {}
 
   __device__ __forceinline__ uint32_t codes() const {
-    return ptx::shared_address(memory().stages) + state_.index() * bytes_;
+    return ptx::shared_address(memory().stages) + state_.index() * (kCodeBytes + runs_ * kRowBytes);
   }
   __device__ __forceinline__ uint32_t rows(int run = 0) const {
     return codes() + kCodeBytes + run * kRowBytes;
   }
-  // Only 4-bit weights have zero points, and they take three stages.
   __device__ __forceinline__ uint32_t scales() const {
-    return ptx::shared_address(memory().scales) +
-           state_.index() * (bytes_ > kCodeBytes + kRowBytes ? 2 : 1) * StepScales::kBytes;
+    return ptx::shared_address(memory().scales) + state_.index() * runs_ * kScaleBytes;
   }
   __device__ __forceinline__ uint32_t full_barrier() const {
     return state_.barrier(shared_memory().stage_full);
@@ -105,7 +100,7 @@ class Stages {
   __device__ __forceinline__ void advance() { state_.advance(); }
 
  private:
-  const int bytes_;
+  const int runs_;  // of 64 terms
   PipelineState state_;
 };
 
