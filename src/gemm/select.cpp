@@ -25,7 +25,7 @@ constexpr int64_t kMostLowTileRows = 24;
 constexpr int64_t kMostRoundedRows = 1;
 // Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless
 // it leaves scales along the sum.
-constexpr int64_t kMostLargeTileRows = 896;
+constexpr int64_t kMostLargeTileRows = 1536;
 // Up to here, the kernels for few rows beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
@@ -67,9 +67,11 @@ Hoppers hoppers() {
 }
 
 bool large_tiles_beat_scratch(const Problem& product) {
-  return product.b.quantized != nullptr && !product.by_recipe &&
-         (product.batch_invariant || has_at_most(kMostLargeTileRows, product) ||
-          product.b.quantized->format.has_float_scales() || !fallback::can_gather(product));
+  if (product.b.quantized == nullptr || product.by_recipe) return false;
+  const quant::Format& format = product.b.quantized->format;
+  const bool rounds_under_scales = product.kind == Kind::kDgrad && format.blocking == quant::Blocking::kRow;
+  return product.batch_invariant || has_at_most(kMostLargeTileRows, product) ||
+         (format.has_float_scales() && !rounds_under_scales) || !fallback::can_gather(product);
 }
 
 // Whether Hopper's large tiles will take packed weights, unless their addresses or a setting forbid it.

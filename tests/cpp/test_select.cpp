@@ -116,8 +116,8 @@ TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
   };
   EXPECT_FALSE(takes_large_tiles(packed(24)));
   EXPECT_EQ(takes_large_tiles(packed(25)), is_hopper);
-  EXPECT_EQ(takes_large_tiles(packed(896)), is_hopper);
-  EXPECT_FALSE(takes_large_tiles(packed(897)));
+  EXPECT_EQ(takes_large_tiles(packed(1536)), is_hopper);
+  EXPECT_FALSE(takes_large_tiles(packed(1537)));
   Problem dgrad = packed(1);
   dgrad.kind = Kind::kDgrad;
   dgrad.b.transposed = dgrad.a.gathered = false;
