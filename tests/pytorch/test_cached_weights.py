@@ -109,7 +109,7 @@ CHANGES = {
     "fused optimizer": lambda layer: step(layer, fused=True),
     "load": lambda layer: layer.load_state_dict({n: t.flip(-1) for n, t in layer.state_dict().items()}),
     "new data": lambda layer: setattr(layer.down_weight, "data", layer.down_weight.data.flip(0)),
-    "through data": lambda layer: layer.down_weight.data[2].mul_(2),
+    "through data": lambda layer: layer.up_weight.data[:, 7, 3].fill_(5),
     "recipe": lambda layer: setattr(layer, "recipe", "nvfp4"),
 }
 
@@ -117,8 +117,6 @@ CHANGES = {
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_weight_is_never_served_stale(cpu_or_gpu, change, dtype):
-    if change == "through data" and cpu_or_gpu.type == "cuda":
-        pytest.skip("on a GPU it is an error that ends the process")
     layer, x = module(cpu_or_gpu, dtype)
     with torch.autocast(cpu_or_gpu.type, BF16):
         with cached_weights():
@@ -128,6 +126,53 @@ def test_a_changed_weight_is_never_served_stale(cpu_or_gpu, change, dtype):
             after = results(layer, x)
         assert not torch.equal(before["y"], after["y"])
         assert_same_bits(after, results(layer, x))
+
+
+@pytest.mark.parametrize("way", ["held", "freed", "unversioned"])
+def test_an_alias_from_data_is_followed(made, way):
+    layer, x = module()
+    with torch.no_grad():
+        with cached_weights():
+            layer(x)
+        alias = layer.up_weight.data[:, 7]
+        with cached_weights():
+            before = layer(x)
+            made.clear()
+            if way == "unversioned":
+                layer.up_weight.data.view(torch.int16).numpy()[:, 7, 3] = 0x40A0
+            else:
+                alias[:, 3] = 5
+            if way == "freed":
+                del alias
+            after, _ = layer(x), layer(x)
+            assert len(made) == 1
+        assert not torch.equal(after, before)
+        assert torch.equal(after, layer(x))
+
+
+def test_samples_notice_a_step_that_pytorch_does_not_record():
+    layer, x = module()
+    bits = layer.down_weight.detach().view(torch.int16).numpy()
+    with torch.no_grad():
+        with cached_weights():
+            before = layer(x)
+            bits[2] += 128
+            after = layer(x)
+        assert not torch.equal(after, before)
+        assert torch.equal(after, layer(x))
+
+
+def test_data_stays_what_it_was():
+    layer, x = module()
+    with cached_weights():
+        y = layer(x).sum() + (x * layer.up_weight.data[0, 0]).sum()
+        layer.up_weight.data.mul_(2)
+        y.backward()  # Autograd would refuse if either version had changed.
+    want = 2 * layer.up_weight.detach()
+    doubled = torch.compile(lambda: layer.up_weight.data.mul_(2), fullgraph=True, backend="eager")()
+    assert torch.equal(doubled, want)
+    assert doubled.data_ptr() == layer.up_weight.data_ptr()
+    assert torch.nn.Parameter(torch.eye(2).to_sparse()).data.is_sparse
 
 
 def test_a_copy_goes_with_its_weight_and_blocks_nest(made):
@@ -173,14 +218,12 @@ def test_blocks_may_end_in_any_order(made):
 
 @pytest.mark.parametrize("change", ["fused optimizer", "through data"])
 def test_a_later_microbatch_follows_what_changes_no_version(cpu_or_gpu, change):
-    if change == "through data" and cpu_or_gpu.type == "cuda":
-        pytest.skip("on a GPU it is an error that ends the process")
     layer = te.GroupedLinear(3, 32, 48, bias=False, params_dtype=BF16, device=cpu_or_gpu)
     x, sizes = torch.randn(20, 32, device=cpu_or_gpu, dtype=BF16), [5, 6, 9]
     with te.autocast(recipe=Float8BlockScaling()), torch.no_grad():
         first = layer(x, sizes, is_first_microbatch=True)
         if change == "through data":
-            layer.weight1.data.mul_(2)
+            layer.weight1.data[7, 4] = 5
         else:
             step(layer, fused=True)
             assert not layer._cached._entries

@@ -25,6 +25,7 @@ NAMES = {
     "foreach_copy_": "torch:_foreach_copy_",
     "forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "grouped_mm": "torch:_grouped_mm",
+    "has_storage": "torch._C:_has_storage",
     "in_functorch": "torch._C:_are_functorch_transforms_active",
     "in_jit_trace": "torch._C:_is_tracing",
     "is_whole_backward": "torch.autograd:_is_checkpoint_valid",

@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from turnout.torch import _private
+from turnout.torch._data_aliases import stamp_of_aliases
 
 Copy = TypeVar("Copy")
 
 _SAMPLED_SIDE = 16
-_STALE = "turnout: a cached weight was written through .data or by a foreign kernel, which PyTorch cannot see"
+_STALE = "turnout: a cached weight was written to in a way that PyTorch does not record"
 
 
 class _Entry(NamedTuple):
     owners: list[object]
-    stamp: list[tuple[int, int]]
+    stamp: list[tuple[int, ...]]
     samples: Tensor
     copy: Any
 
@@ -83,7 +84,7 @@ class WeightCache:
             (id(b), w.storage_offset(), w.shape, w.stride()) for b, w in zip(bases, weights, strict=True)
         ]
         key = (kind, stream, *views)
-        stamp = [(_private.version_of(w), w.data_ptr()) for w in weights]
+        stamp = [(_private.version_of(w), w.data_ptr(), *stamp_of_aliases(w)) for w in weights]
         # What records operators, as selective checkpointing does, must not tell a hit from a miss.
         with _private.disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             entry, samples = self._entries.get(key), torch.stack([_sample(w) for w in weights])
@@ -121,8 +122,8 @@ def cached_weights() -> Iterator[None]:
 
     Put it around the microbatches of an optimizer step. It serves `experts`, `sorted_experts`, `grouped_gemm`
     and the modules that call them, in all threads, and changes no result. A weight is copied anew after an
-    optimizer's step or a change in place. The copies are freed when the outermost block ends. Calls that are
-    compiled, or captured in a CUDA graph, do not use them.
+    optimizer's step, a change in place, or any use of its parameter's `.data`. The copies are freed when the
+    outermost block ends. Calls that are compiled, or captured in a CUDA graph, do not use them.
     """
     cache = open_cache() or WeightCache()
     _open.append(cache)
