@@ -31,14 +31,33 @@ TURNOUT_HOST_DEVICE float high_of(uint32_t pair) { return bit_cast<float>(pair &
 TURNOUT_HOST_DEVICE uint32_t lows_of(uint32_t a, uint32_t b) { return (a & 0xFFFFU) | b << 16; }
 TURNOUT_HOST_DEVICE uint32_t highs_of(uint32_t a, uint32_t b) { return a >> 16 | (b & 0xFFFF0000U); }
 
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ __nv_bfloat162 as_halves(uint32_t pair) {
+  return bit_cast<__nv_bfloat162_raw>(pair);
+}
+#endif
+
 // For each half of the words. An amax is the bits of a bfloat16 magnitude, among which NaN is the largest.
 TURNOUT_HOST_DEVICE uint32_t larger_magnitudes(uint32_t amaxes, uint32_t pair) {
 #ifdef __CUDA_ARCH__
-  const auto halves = [](uint32_t word) { return __nv_bfloat162(bit_cast<__nv_bfloat162_raw>(word)); };
-  return bit_cast<uint32_t>(__nv_bfloat162_raw(__hmax2_nan(halves(amaxes), __habs2(halves(pair)))));
+  return bit_cast<uint32_t>(__nv_bfloat162_raw(__hmax2_nan(as_halves(amaxes), __habs2(as_halves(pair)))));
 #else
   return max_of(amaxes & 0x7FFFU, pair & 0x7FFFU) | max_of(amaxes & 0x7FFF0000U, pair & 0x7FFF0000U);
 #endif
+}
+
+// For each half of the words, where the products need no rounding or are too small to matter.
+TURNOUT_HOST_DEVICE uint32_t pair_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return bit_cast<uint32_t>(__nv_bfloat162_raw(__hmul2(as_halves(a), as_halves(b))));
+#else
+  return highs_of(bit_cast<uint32_t>(low_of(a) * low_of(b)), bit_cast<uint32_t>(high_of(a) * high_of(b)));
+#endif
+}
+
+// Two of a value that bfloat16 holds.
+TURNOUT_HOST_DEVICE uint32_t twice(float value) {
+  return highs_of(bit_cast<uint32_t>(value), bit_cast<uint32_t>(value));
 }
 
 TURNOUT_HOST_DEVICE uint32_t amax_of(const Pairs& run) {
@@ -96,7 +115,8 @@ TURNOUT_HOST_DEVICE Words<16> encode_pairs(const Pairs& run, float multiplier, D
   Words<16> codes;
   dispatch_fp8(type, [&]<typename Fp8>() {
     const auto encode = [&](uint32_t pair) {
-      return encode_fp8_pair<Fp8>(low_of(pair) * multiplier, high_of(pair) * multiplier);
+      const uint32_t scaled = pair_product(pair, twice(multiplier));
+      return encode_fp8_pair<Fp8>(low_of(scaled), high_of(scaled));
     };
     TURNOUT_UNROLL
     for (int64_t i = 0; i < 4; ++i)
@@ -150,7 +170,8 @@ struct BlockItems {
     constexpr int kThreads = kRunsPerTile / kRunsPerThread;
     const uint32_t blocks = pieces(width, kTileSide);
     const uint64_t team = item / kThreads;
-    const auto row = static_cast<int64_t>(team / blocks);
+    const int64_t row =
+        team <= UINT32_MAX ? static_cast<uint32_t>(team) / blocks : static_cast<int64_t>(team / blocks);
     const bool exists = begin != nullptr ? row >= *begin && row < *end : row < rows;
 #ifdef __CUDA_ARCH__
     if (!__any_sync(kAllLanes, exists)) return;

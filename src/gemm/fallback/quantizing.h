@@ -29,9 +29,12 @@ struct QuantizingPass {
                                              : quant::Pairs{}};
         });
       } else {
+        // All loads start before the routing weight's two, which wait for each other.
         const KeptShare kept = finisher.load_kept(share);
+        quant::Pairs given[quant::kRunsPerThread] = {};
+        for (int i = 0; i < quant::kRunsPerThread && share.has(i); ++i) given[i] = run_at(share.column(i));
         finisher.differentiate_block(share, kept, share.has(0) ? slots.weight(share.row) : 0.0F,
-                                     [&](int i) { return run_at(share.column(i)); });
+                                     [&](int i) { return given[i]; });
       }
     });
   }
