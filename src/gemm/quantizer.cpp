@@ -6,7 +6,6 @@
 #include "gemm/fallback/steps.h"
 #include "gemm/select.h"
 #include "quant/descriptor.h"
-#include "quant/jobs.h"
 #include "turnout/cards.h"
 
 namespace turnout::gemm {
@@ -33,14 +32,26 @@ void take_scales(Stage& stage, QuantizedTensor& tensor, bool columnwise, int64_t
   quant::ScaleGrid grid = quant::scale_grid(format, columnwise, rows, tensor.cols);
   grid.padded_inner += more_blocks;
   if (format.scales_whole_parts()) count = tensor.parts;
+  // A product may read one part's squares while the next one's are written, so they share no line of L1.
+  const int64_t size = format.has_float_scales() && format.blocking == quant::Blocking::kSquare
+                           ? round_up<int64_t>(grid.size(), 32)
+                           : grid.size();
   copy.present = true;
-  copy.scales = {{stage.take<uint8_t>(count * grid.size() * format.scale_bytes()), grid.outer, grid.inner,
+  copy.scales = {{stage.take<uint8_t>(count * size * format.scale_bytes()), grid.outer, grid.inner,
                   grid.inner_first ? 1 : grid.padded_inner, grid.inner_first ? grid.padded_outer : 1,
                   format.has_float_scales() ? DType::kFloat32 : DType::kUInt8},
                  count,
-                 grid.size()};
+                 size};
   if (format.needs_part_amax())
     copy.global = Matrix::packed(stage.take<float>(tensor.parts), DType::kFloat32, tensor.parts, 1);
+}
+
+// Measuring and rounding in one kernel pays while L2 holds a part from one to the other. On an H100 that is
+// up to 8 MiB, or half as much for the mean of splits, and never with the transform's many instructions.
+uint32_t* take_counts(Stage& stage, const QuantizedTensor& tensor, int64_t rows_in_part) {
+  const int64_t most_values = int64_t{tensor.is_split ? 2 : 4} << 20;
+  const bool pays = !tensor.hadamard && rows_in_part * tensor.cols <= most_values;
+  return tensor.format.needs_part_amax() && pays ? stage.take<uint32_t>(tensor.parts) : nullptr;
 }
 
 MatrixStack take_split_codes(Stage& stage, const QuantizedTensor& tensor, bool columnwise) {
@@ -147,9 +158,15 @@ Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
   quant::Rounding rounding = rounding_of(rules_, out.format, operand.dtype());
   rounding.stochastic = is_gradient && rules_.stochastic_gradients;
   rounding.seed = seed_;
+  const int64_t tokens = operand.matrix().rows;
+  const bool by_tokens =
+      operand.gathered && out.format.needs_part_amax() && !out.hadamard && 2 * tokens <= groups.likely_rows();
   stage_.launch(quant::QuantizeJob{operand.data, out, rounding, stage_.take<quant::Part>(out.bands),
                                    operand.gathered ? product_.slots.order : nullptr, product_.slots.k,
-                                   rounded});
+                                   rounded, by_tokens ? stage_.take<uint32_t>(tokens) : nullptr,
+                                   rounded && !operand.gathered
+                                       ? take_counts(stage_, out, groups.likely_rows() / groups.count)
+                                       : nullptr});
   operand = {rounded ? rounded
                      : MatrixStack{{.rows = out.rows, .cols = out.cols, .dtype = operand.dtype()}, 1}};
   operand.quantized = &copies_.emplace_back(out);
@@ -169,7 +186,7 @@ void Quantizer::read_columns(const QuantizedTensor& weights) {
   copy.bands = checked_length(int64_t{copy.parts} * quant::pieces(copy.rows, kTileSide));
 }
 
-Quantizer& Quantizer::weights() {
+Quantizer& Quantizer::weights(std::optional<quant::QuantizeJob>* left) {
   if (!product_.by_recipe) return *this;
   const bool is_dgrad = product_.kind == Kind::kDgrad;
   if (const QuantizedTensor* given = product_.b.quantized) {
@@ -204,11 +221,15 @@ Quantizer& Quantizer::weights() {
   const bool in_turn = up && splits_at_a_square(format, is_dgrad ? w.first.rows : w.first.cols);
   take_scales(stage_, stored, columnwise, w.count, stored.rows, in_turn ? 4 : 0);
 
+  uint32_t* counts = rounded ? take_counts(stage_, stored, stored.rows) : nullptr;
   const auto quantize = [&](const MatrixStack& values, const QuantizedTensor& to) {
-    stage_.launch(quant::QuantizeJob{.x = columnwise ? values : values.transposed(),
-                                     .out = to,
-                                     .rounding = rounding_of(rules_, format, w.first.dtype),
-                                     .rounded = rounded});
+    const quant::QuantizeJob job{.x = columnwise ? values : values.transposed(),
+                                 .out = to,
+                                 .rounding = rounding_of(rules_, format, w.first.dtype),
+                                 .rounded = rounded,
+                                 .measured_tiles = counts};
+    if (left == nullptr || up) return stage_.launch(job);
+    *left = job;
   };
   if (in_turn) {
     quantize(w, half_of(stored, is_dgrad, 0));

@@ -7,6 +7,7 @@
 
 #include "core/stage.h"
 #include "gemm/problem.h"
+#include "quant/jobs.h"
 #include "quant/random.h"
 #include "quant/recipes.h"
 
@@ -29,8 +30,8 @@ class Quantizer {
   // Each group's rows, which may be gathered, become one split. Other rows are neither read nor written.
   Quantizer& activations() { return rows(product_.a, false); }
   Quantizer& gradients() { return rows(product_.kind == Kind::kWgrad ? product_.b : product_.a, true); }
-  // The two weights of a pair are quantized as one.
-  Quantizer& weights();
+  // The two weights of a pair are quantized as one. If there is just one, its job may be left to the caller.
+  Quantizer& weights(std::optional<quant::QuantizeJob>* left = nullptr);
 
   void multiply(const auto& run_product) const { run_product(stage_, product_); }
 

@@ -138,9 +138,10 @@ void store_down_column(const PartCopy& to, const Words<16>& codes, int first_row
   }
 }
 
-void store_rounded(const Matrix& lines, const Run& values, int line, int run) {
+void store_rounded(const Matrix& lines, const Pairs& pairs, int line, int run) {
+  const auto values = bit_cast<std::array<BFloat16, kRunLength>>(pairs);
   for (int i = 0; line < lines.rows && i < kRunLength && run * kRunLength + i < lines.cols; ++i)
-    *lines.at<BFloat16>(line, run * kRunLength + i) = from_float<BFloat16>(values.values[i]);
+    *lines.at<BFloat16>(line, run * kRunLength + i) = values[i];
 }
 
 template <Family kFamily>

@@ -47,6 +47,11 @@ struct QuantizeJob {
   // writes what an exact DequantizeJob would make of them, `as_stored` with the Hadamard transform. The rows
   // are aligned to 16 bytes, and may be written up to the next multiple of those.
   MatrixStack rounded;
+  // Optional scratch [rows of x] for the GPU, where gathered splits need their amax and have no transform.
+  uint32_t* token_amaxes = nullptr;
+  // Optional scratch [parts], with which the GPU measures and rounds NVFP4 in one kernel. Not for gathered
+  // rows.
+  uint32_t* measured_tiles = nullptr;
 
   TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const {
     return static_cast<int32_t>(static_cast<uint32_t>(order[row]) / k);
@@ -124,11 +129,12 @@ void run(const Queue& queue, const Job& job) {
 // What run_on_gpu does for a format that is_for_weights().
 void quantize_weights_on_gpu(void* stream, const QuantizeJob& job);
 
-// What it does for `rounded`, once the parts have been measured.
+// What it does for `rounded`, once the parts have been measured, unless there are `measured_tiles`.
 void round_on_gpu(void* stream, const QuantizeJob& job, bool aligned);
 
-// Writes what no tile will: each part's starting amax, the gaps of splits and, if given, `part_of_band`.
-void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band);
+// Writes what no tile will: each part's starting amax, the gaps of splits and, if given, a job's scratch.
+void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band,
+                    uint32_t* measured_tiles = nullptr);
 
 // What a part has until a tile of it says otherwise.
 TURNOUT_HOST_DEVICE void reset_part(const QuantizedTensor& out, int part, bool columnwise) {

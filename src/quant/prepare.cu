@@ -69,11 +69,13 @@ __device__ void clear_bytes(uint8_t* bytes, int64_t count) {
   if (tail < count) bytes[tail] = 0;
 }
 
-__global__ void __launch_bounds__(kThreads) prepare(QuantizedTensor out, Part* part_of_band) {
+__global__ void __launch_bounds__(kThreads)
+    prepare(QuantizedTensor out, Part* part_of_band, uint32_t* measured_tiles) {
   ptx::await_previous_kernel();
   if (const int64_t part = int64_t{blockIdx.x} * kThreads + threadIdx.x; part < out.parts) {
     reset_part(out, part, false);
     reset_part(out, part, true);
+    if (measured_tiles != nullptr) measured_tiles[part] = 0;
   }
   const int band = blockIdx.x;
   if (!out.is_split || band >= out.bands) return;
@@ -94,10 +96,10 @@ void fill_offsets_on_gpu(void* stream, const Matrix& sizes, const QuantizedTenso
   cuda::launch(fill_offsets<Matrix>, {.threads = kThreads}, stream, sizes, out);
 }
 
-void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band) {
+void prepare_on_gpu(void* stream, const QuantizedTensor& out, Part* part_of_band, uint32_t* measured_tiles) {
   const int for_parts = out.row.global || out.col.global ? pieces(out.parts, kThreads) : 0;
   cuda::launch(prepare, {.blocks = max_of(for_parts, out.is_split ? out.bands : 0), .threads = kThreads},
-               stream, out, part_of_band);
+               stream, out, part_of_band, measured_tiles);
 }
 
 }  // namespace turnout::quant

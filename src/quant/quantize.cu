@@ -7,45 +7,47 @@
 namespace turnout::quant {
 namespace {
 
-__device__ __forceinline__ uint32_t warp_amax_bits(float amax) {
-  return __reduce_max_sync(kAllLanes, __float_as_uint(amax));
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) measure_parts(QuantizeJob job, bool aligned) {
-  Shared<T>& shared = shared_memory<T>();
   ptx::await_previous_kernel();
   const Tile tile = locate_tile(job, blockIdx.x);
-  if (tile.part.rows == 0) return;
-  if (threadIdx.x < 2) shared.square_amax[threadIdx.x] = 0;
-  shared.tile.start_loading(job, tile, aligned);
-  shared.tile.finish_loading();
+  if (tile.part.rows > 0) measure_tile(job, tile, aligned, shared_memory<T>());
+}
 
-  float row_amax = 0;
-  float nan_amax = 0;
-  shared.tile.for_each_row_run([&](const Run& run, int, int) {
-    row_amax = fmaxf(row_amax, amax_of(run));
-    if (job.amax_keeps_nans()) nan_amax = fmaxf(nan_amax, amax_of_nans(run));
-  });
-  float col_amax = row_amax;
-  if (job.out.hadamard) {
-    col_amax = 0;
-    shared.tile.for_each_column_run([&](Run& run, int, int) {
-      hadamard_transform(run, job.out.unsigned_hadamard);
-      col_amax = fmaxf(col_amax, amax_of(run));
-    });
-    col_amax = round_to<BFloat16>(col_amax);
+// Gathered rows are measured as tokens, which are fewer. A warp takes one.
+template <typename T>
+__global__ void __launch_bounds__(kTileThreads)
+    measure_tokens(const __grid_constant__ QuantizeJob job, bool aligned) {
+  constexpr int kVector = cuda::kVectorLength<T>;
+  ptx::await_previous_kernel();
+  const Matrix& x = job.x.first;
+  const int64_t token = warp_in_grid();
+  if (token >= x.rows) return;
+  float amax = 0;
+  const auto raise = [&](float value) {
+    amax = job.amax_keeps_nans() ? at_least(amax, fabsf(value)) : update_amax(amax, value);
+  };
+  const int vectors = aligned ? static_cast<int>(x.cols) / kVector : 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < vectors; i += kWarpSize) {
+    float values[kVector];
+    cuda::unpack_vector<T>(reinterpret_cast<const uint4*>(x.at<T>(token))[i], values);
+#pragma unroll
+    for (const float value : values) raise(value);
   }
-  const uint32_t row_bits = warp_amax_bits(fmaxf(row_amax, nan_amax));
-  const uint32_t col_bits = warp_amax_bits(fmaxf(col_amax, nan_amax));
-  const int lane = threadIdx.x % 32;
-  if (lane < 2) atomicMax(&shared.square_amax[lane], lane == 0 ? row_bits : col_bits);
-  __syncthreads();
-  if (threadIdx.x < 2) {
-    auto* amaxes =
-        static_cast<uint32_t*>(threadIdx.x == 0 ? job.out.row.global.data : job.out.col.global.data);
-    if (amaxes != nullptr) atomicMax(amaxes + tile.part.index, shared.square_amax[threadIdx.x]);
-  }
+  for (int col = vectors * kVector + lane_index(); col < x.cols; col += kWarpSize)
+    raise(to_float(*x.at<T>(token, col)));
+  job.token_amaxes[token] = warp_amax_bits(fminf(amax, INFINITY));
+}
+
+// A block takes a band.
+__global__ void __launch_bounds__(kTileSide) gather_amaxes(const __grid_constant__ QuantizeJob job) {
+  ptx::await_previous_kernel();
+  const Tile tile = QuantizedTensor::tile_of(job.part_of_band[blockIdx.x], blockIdx.x, 0);
+  if (tile.part.rows == 0) return;
+  const int row = tile.part.first_row + tile.row + min(static_cast<int>(threadIdx.x), tile.rows() - 1);
+  raise_amaxes(job, tile.part, __reduce_max_sync(kAllLanes, job.token_amaxes[job.source_row(row)]),
+               lane_index());
 }
 
 // Writes a copy whose lines are stored as rows.
@@ -119,8 +121,10 @@ template <Family kFamily, typename T>
 __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) quantize_tiles(QuantizeJob job, bool aligned) {
   job.out.format.family = kFamily;  // now a constant, which folds the layout's branches
   Shared<T>& shared = shared_memory<T>();
-  const Tile tile = load_for_encoding<kFamily>(job, aligned, shared);
+  ptx::await_previous_kernel();
+  const Tile tile = tile_to_encode(job);
   if (tile.part.rows == 0) return;
+  load_for_encoding<kFamily>(job, tile, aligned, shared, [] {});
   if (job.out.row.present) encode_lines<kFamily, false>(job, tile, shared);
   if (job.out.col.present) {
     if constexpr (kFamily != Family::kMxFp8) {
@@ -142,12 +146,19 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) quantize_tiles(Quan
 
 void run_on_gpu(void* stream, const QuantizeJob& job) {
   if (job.out.format.is_for_weights()) return quantize_weights_on_gpu(stream, job);
-  prepare_on_gpu(stream, job.out, job.part_of_band);
+  prepare_on_gpu(stream, job.out, job.part_of_band, job.measured_tiles);
   dispatch_float(job.x.first.dtype, [&]<typename T>() {
     const bool aligned = job.x.first.rows_aligned() && job.x.stride * sizeof(T) % 16 == 0;
     const cuda::LaunchShape shape{
         .blocks = job.out.tiles(), .threads = kTileThreads, .shared_bytes = sizeof(Shared<T>)};
-    if (job.out.format.needs_part_amax()) cuda::launch(measure_parts<T>, shape, stream, job, aligned);
+    if (job.token_amaxes != nullptr) {
+      cuda::launch(measure_tokens<T>,
+                   {ceil_div<int64_t>(job.x.first.rows, kTileThreads / kWarpSize), kTileThreads}, stream, job,
+                   aligned);
+      cuda::launch(gather_amaxes, {job.out.bands, kTileSide}, stream, job);
+    } else if (job.out.format.needs_part_amax() && job.measured_tiles == nullptr) {
+      cuda::launch(measure_parts<T>, shape, stream, job, aligned);
+    }
     if (job.rounded) return round_on_gpu(stream, job, aligned);
     dispatch_family(job.out.format.family, [&]<Family kFamily>() {
       if constexpr (kFamily != Family::kInt4)

@@ -22,14 +22,23 @@ struct Seed {
   }
 };
 
+// From a 64-bit product by a constant, ptxas would keep the addition of a zero.
+TURNOUT_HOST_DEVICE uint64_t whole_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return uint64_t{__umulhi(a, b)} << 32 | a * b;
+#else
+  return uint64_t{a} * b;
+#endif
+}
+
 // Philox4x32-10.
 TURNOUT_HOST_DEVICE Words<16> philox(Words<16> counter, uint64_t key) {
   auto low_key = static_cast<uint32_t>(key);
   auto high_key = static_cast<uint32_t>(key >> 32);
   TURNOUT_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53U} * counter.words[0];
-    const uint64_t second = uint64_t{0xCD9E8D57U} * counter.words[2];
+    const uint64_t first = whole_product(counter.words[0], 0xD2511F53U);
+    const uint64_t second = whole_product(counter.words[2], 0xCD9E8D57U);
     counter = {
         {static_cast<uint32_t>(second >> 32) ^ counter.words[1] ^ low_key, static_cast<uint32_t>(second),
          static_cast<uint32_t>(first >> 32) ^ counter.words[3] ^ high_key, static_cast<uint32_t>(first)}};

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "cuda/packed.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "quant/blocks.h"
 #include "quant/jobs.h"
 #include "quant/words.h"
 
@@ -84,17 +86,19 @@ class SharedTile {
 
   // Replaces a run that this thread was given. Columns come in pairs, so the neighbour has been read too.
   template <bool kColumn>
-  __device__ void replace(const Run& run, int line, int run_index) {
+  __device__ void replace(const Pairs& run, int line, int run_index) {
+    static_assert(std::is_same_v<T, BFloat16>);
     if constexpr (kColumn) {
       const uint32_t top = offset_of(run_index * kRunLength, line);
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i)
-        store_aligned(bytes_ + top + i * kRowBytes, from_float<T>(run.values[i]).bits);
+        store_aligned<Bits>(bytes_ + top + i * kRowBytes, run.words[i / 2] >> (i % 2 * 16));
     } else {
 #pragma unroll
-      for (int i = 0; i < kRunLength; i += kChunk) {
-        store_aligned(bytes_ + offset_of(line, run_index * kRunLength + i),
-                      cuda::pack_vector<T>(*reinterpret_cast<const float (*)[kChunk]>(run.values + i)));
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t* words = run.words + 4 * i;
+        store_aligned(bytes_ + offset_of(line, run_index * kRunLength + i * kChunk),
+                      uint4{words[0], words[1], words[2], words[3]});
       }
     }
   }
@@ -147,24 +151,31 @@ class SharedTile {
     }
   }
 
-  __device__ void load_chunks(const Matrix& x, int rows, int cols) {
+  // source(first) gives the thread's chunk of the kRowsAtOnce rows from `first` on.
+  template <typename Source>
+  __device__ void copy_chunks(int rows, int cols, Source&& source) {
     const int col = threadIdx.x % kChunksPerRow * kChunk;
     const int top = threadIdx.x / kChunksPerRow % kRowsAtOnce;
-    const T* source = static_cast<const T*>(x.data) + top * x.row_stride + col;
     const uint32_t start = offset_of(top, col);
     const auto copy = [&, base = ptx::shared_address(bytes_)](int first, uint32_t bytes) {
-      ptx::cp_async_16(base + rows_below(start, first), source, bytes);
-      source += kRowsAtOnce * x.row_stride;
+      ptx::cp_async_16(base + rows_below(start, first), source(first), bytes);
     };
-    if (rows == kTileSide &&
-        cols >= kTileSide) {  // a copy of constant size takes a third of the instructions
+    // A copy of constant size takes a third of the instructions.
+    if (rows == kTileSide && cols >= kTileSide) {
 #pragma unroll
       for (int first = 0; first < kTileSide; first += kRowsAtOnce) copy(first, 16);
       return;
     }
     const uint32_t bytes = clamp(cols - col, 0, int{kChunk}) * sizeof(T);
-#pragma unroll 16
+#pragma unroll 4
     for (int first = 0; first < kTileSide; first += kRowsAtOnce) copy(first, first + top < rows ? bytes : 0);
+  }
+
+  __device__ void load_chunks(const Matrix& x, int rows, int cols) {
+    const T* next = static_cast<const T*>(x.data) + threadIdx.x / kChunksPerRow % kRowsAtOnce * x.row_stride +
+                    threadIdx.x % kChunksPerRow * kChunk;
+    copy_chunks(rows, cols,
+                [&](int /*first*/) { return std::exchange(next, next + kRowsAtOnce * x.row_stride); });
   }
 
   __device__ void gather(const QuantizeJob& job, const Tile& tile, bool aligned) {
@@ -172,26 +183,21 @@ class SharedTile {
     const int rows = tile.rows();
     const int cols = static_cast<int>(x.cols) - tile.col;
     const int own = threadIdx.x;
-    sources_[own] = job.source_row(tile.part.first_row + tile.row + min(own, rows - 1));
+    sources_[own] = x.at<T>(job.source_row(tile.part.first_row + tile.row + min(own, rows - 1)), tile.col);
     __syncthreads();
     if (!aligned) {
 #pragma unroll 4
       for (int row = 0; row < kTileSide; ++row) {
         store_aligned<Bits>(bytes_ + offset_of(row, own),
-                            row < rows && own < cols ? __ldg(x.at<Bits>(sources_[row], tile.col + own)) : 0);
+                            row < rows && own < cols
+                                ? __ldg(reinterpret_cast<const Bits*>(sources_[row] + own * x.col_stride))
+                                : 0);
       }
       return;
     }
     const int col = own % kChunksPerRow * kChunk;
     const int top = own / kChunksPerRow;
-    const T* source = static_cast<const T*>(x.data) + tile.col + col;
-    const uint32_t start = offset_of(top, col);
-    const uint32_t bytes = clamp(cols - col, 0, int{kChunk}) * sizeof(T);
-#pragma unroll 16
-    for (int first = 0; first < kTileSide; first += kRowsAtOnce) {
-      ptx::cp_async_16(ptx::shared_address(bytes_) + rows_below(start, first),
-                       source + sources_[first + top] * x.row_stride, first + top < rows ? bytes : 0);
-    }
+    copy_chunks(rows, cols, [&](int first) { return sources_[first + top] + col; });
   }
 
   // A thread walks one row or column, so that lanes lie along whichever axis is denser in memory.
@@ -215,7 +221,7 @@ class SharedTile {
   using Bits = std::conditional_t<std::is_same_v<T, float>, float, uint16_t>;
 
   alignas(16) uint8_t bytes_[kTileSide * kRowBytes];
-  int32_t sources_[kTileSide];  // of gathered rows
+  const T* sources_[kTileSide];  // of gathered rows
 };
 
 }  // namespace turnout::quant

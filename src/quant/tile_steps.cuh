@@ -1,6 +1,7 @@
 // What the kernels that quantize a tile have in common: their shared memory, and the way to each run's scale.
 #pragma once
 
+#include "core/math.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/warp.h"
 #include "quant/encoder.h"
@@ -41,6 +42,46 @@ __device__ __forceinline__ Tile locate_tile(const QuantizeJob& job, uint32_t ind
   }
   const Part part = job.out.is_split ? job.part_of_band[band] : job.out.batch_of(band);
   return QuantizedTensor::tile_of(part, band, column);
+}
+
+__device__ __forceinline__ uint32_t warp_amax_bits(float amax) {
+  return __reduce_max_sync(kAllLanes, __float_as_uint(amax));
+}
+
+// Thread 0 raises that of the row-wise copy, and thread 1 the other's.
+__device__ __forceinline__ void raise_amaxes(const QuantizeJob& job, const Part& part, uint32_t bits,
+                                             int thread) {
+  auto* amaxes = static_cast<uint32_t*>(thread == 0 ? job.out.row.global.data : job.out.col.global.data);
+  if (thread < 2 && amaxes != nullptr) atomicMax(amaxes + part.index, bits);
+}
+
+// Raises the amaxes of the tile's part, in threads 0 and 1.
+template <typename T>
+__device__ __forceinline__ void measure_tile(const QuantizeJob& job, const Tile& tile, bool aligned,
+                                             Shared<T>& shared) {
+  if (threadIdx.x < 2) shared.square_amax[threadIdx.x] = 0;
+  shared.tile.start_loading(job, tile, aligned);
+  shared.tile.finish_loading();
+
+  // A NaN that is kept becomes infinity. The transform spreads it over its run.
+  const auto measure = [&]<bool kTransforms>() {
+    float amax = 0;
+    const auto raise = [&](Run& run, int, int) {
+      if (kTransforms) hadamard_transform(run, job.out.unsigned_hadamard);
+      if (!job.amax_keeps_nans()) return void(amax = fmaxf(amax, amax_of(run)));
+#pragma unroll
+      for (const float value : run.values) amax = at_least(amax, fabsf(value));
+    };
+    kTransforms ? shared.tile.for_each_column_run(raise) : shared.tile.for_each_row_run(raise);
+    return warp_amax_bits(fminf(kTransforms ? round_to<BFloat16>(amax) : amax, INFINITY));
+  };
+  const uint32_t row_bits =
+      job.out.row.present || !job.out.hadamard ? measure.template operator()<false>() : 0;
+  const uint32_t col_bits = job.out.hadamard ? measure.template operator()<true>() : row_bits;
+  const int lane = threadIdx.x % 32;
+  if (lane < 2) atomicMax(&shared.square_amax[lane], lane == 0 ? row_bits : col_bits);
+  __syncthreads();
+  raise_amaxes(job, tile.part, shared.square_amax[threadIdx.x % 2], threadIdx.x);
 }
 
 // Where the amax of the square block around a run is kept.
@@ -85,23 +126,24 @@ __device__ __forceinline__ BlockScale block_scale(const Encoder<kFamily>& encode
   return {nvfp4_multipliers[code], code};
 }
 
-// A kernel's first step. It brings the block's tile to shared memory, unless that has no rows.
-template <Family kFamily, typename T>
-__device__ __forceinline__ Tile load_for_encoding(const QuantizeJob& job, bool aligned, Shared<T>& shared) {
-  ptx::await_previous_kernel();
-  // After measuring, the last tiles are still in L2.
-  const Tile tile =
-      locate_tile(job, job.out.format.needs_part_amax() ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  if (tile.part.rows == 0) return tile;
+// After measuring, the last tiles are still in L2.
+__device__ __forceinline__ Tile tile_to_encode(const QuantizeJob& job) {
+  return locate_tile(job, job.out.format.needs_part_amax() ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+// Brings the tile to shared memory. The part's amax is not read before await_amax().
+template <Family kFamily, typename T, typename Await>
+__device__ __forceinline__ void load_for_encoding(const QuantizeJob& job, const Tile& tile, bool aligned,
+                                                  Shared<T>& shared, Await&& await_amax) {
   if (threadIdx.x < kRunsPerTile * kRunsPerTile) shared.square_amax[threadIdx.x] = 0;
   shared.tile.start_loading(job, tile, aligned);
+  await_amax();
   if constexpr (kFamily == Family::kNvFp4) {
     tabulate_multipliers(job, tile, false, shared.nvfp4_multipliers[0]);
     tabulate_multipliers(job, tile, true, shared.nvfp4_multipliers[1]);
   }
   shared.tile.finish_loading();
   if (job.out.format.blocking == Blocking::kSquare) measure_squares<kFamily>(shared);
-  return tile;
 }
 
 // Calls body(run, scale, line, run_index) for one copy, after any transform.
