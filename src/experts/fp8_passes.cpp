@@ -6,6 +6,7 @@
 
 #include "experts/fp8_rows.h"
 #include "experts/products.h"
+#include "gemm/quantized_beside.h"
 #include "gemm/quantizing_epilogue.h"
 #include "gemm/select.h"
 
@@ -34,19 +35,20 @@ Operand weighted_inputs(Stage& stage, const Layer& layer, const SortedRows& sort
                      take_rows(stage, DType::kBFloat16, layer.rows(), layer.hidden_size()), true);
 }
 
-// Runs an fprop or a dgrad once give_rows(stage, product) has given it its `a`. It follows the weights, so as
-// to be in L2 still.
+// Runs an fprop or a dgrad once give_rows(stage, product) has given it its `a`.
 template <typename GiveRows>
 void multiply(const Stage& stage, const Layer& layer, Problem product, GiveRows&& give_rows) {
   if (layer.rows() == 0) return;
   product.a.data.first.cols = product.b.matrix().rows * (product.adds_second() ? 2 : 1);
+  const MatrixStack weights = product.b.data;
+  std::optional<quant::QuantizeJob> job;
   gemm::Quantizer quantizer(stage, layer.recipe, product);
-  product = quantizer.weights().product();
+  product = quantizer.weights(&job).product();
   const quant::QuantizedTensor& w = *product.b.quantized;
   product.b = {w.fp8_codes(false).transposed(), {w.row.scales, gemm::kScaleBlock, gemm::kScaleBlock}};
   Stage rest = quantizer.stage();
   give_rows(rest, product);
-  gemm::run(rest, product);
+  job ? gemm::run_with_weights(rest, product, weights, *job) : gemm::run(rest, product);
 }
 
 void multiply_codes(const Stage& stage, const Layer& layer, const Problem& product, const Matrix& codes) {

@@ -255,6 +255,11 @@ def fused_fp8(device):
             got = differentiate(experts, layer, layer["x"], recipe=recipe)
         want = differentiate(experts, layer, layer["x"])
         assert all(relative_error(got[name], want[name]) < 0.15 for name in want)
+    # Hopper quantizes large weights beside their product. It cannot know that most slots are dropped.
+    layer = random_layer(device, tokens=512, d=4096, n=1024, experts=2)
+    layer["ids"][4:] = -1
+    run = functools.partial(differentiate, experts, layer, layer["x"], frozen=("w_up", "w_down"))
+    assert relative_error(run(recipe="fp8_block")["x"], run()["x"]) < 0.15
     # Few rows are rounded as they are loaded, or in a step of their own where no kernel does that.
     layer = random_layer(device, tokens=3, d=256, n=128, experts=2)
     layer |= {name: quantize_weight(layer[name], **FORMATS["fp8 128x128"]) for name in ("w_up", "w_down")}

@@ -1,11 +1,13 @@
 """The fused FP8 layer, beside the same recipe on 16-bit buffers and beside float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import turnout
 from turnout import _C
-from turnout.torch import experts, plan, quantize, sorted_experts
+from turnout.torch import cached_weights, experts, plan, quantize, sorted_experts
 
 from .checks import assert_close, assert_same_bits
 from .experts_reference import ACTIVATIONS, GATED, activate, differentiate, random_layer, reference
@@ -138,9 +140,12 @@ def test_no_gradient_is_much_worse_than_with_16_bit_buffers(device, options):
         )
 
 
-def test_a_small_column_keeps_a_scale_of_its_own_in_the_weight_gradient(device):
-    layer = random_layer(device, tokens=200, d=256, n=128, experts=2)
-    layer["x"][:, 5::16] *= 2.0**-20
+@pytest.mark.parametrize(("tokens", "columns"), [((0, 900), (5, 256)), ((380, 640), (133, 256))])
+@pytest.mark.usefixtures("tiles")
+def test_a_small_column_keeps_a_scale_of_its_own_in_the_weight_gradient(device, tokens, columns):
+    """In every step of the sum, or in only some steps and one half of a tile."""
+    layer = random_layer(device, tokens=900, d=256, n=128, experts=2)
+    layer["x"][slice(*tokens), slice(*columns, 16)] *= 2.0**-20
     grad_out = torch.randn_like(layer["x"])
     got = differentiate(experts, layer, grad_out, **FUSED)["w_up"]
     want = differentiate(reference, layer, grad_out, dtype=torch.float64)["w_up"]
@@ -226,6 +231,28 @@ def test_batch_invariance(device, n):
     for tokens in (slice(0, 1), slice(300, 337)):
         part = layer | {field: layer[field][tokens] for field in ("x", "ids", "weights")}
         assert torch.equal(experts(**part, **options), whole[tokens])
+
+
+@pytest.mark.parametrize(("d", "n", "out_in"), [(2048, 512, True), (1040, 976, False), (1040, 976, True)])
+def test_weights_that_are_quantized_beside_their_product_change_no_bit(gpu, d, n, out_in):
+    """Each call finds the scratch as the one before left it, with other weights."""
+    layer = random_layer(gpu, tokens=4700, d=d, n=n, experts=18, out_in=out_in)
+    layer["ids"][layer["ids"] == 3] = -1
+    for name in ("w_up", "w_down"):
+        layer[name][:, :128] /= 16
+    run = partial(differentiate, experts, layer, layer["x"], **FUSED)
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
+        replayed = experts(**layer, **FUSED)
+    for name in ("w_up", "w_down"):
+        layer[name].copy_(3 * layer[name].flip(0))
+        got = run()
+        graph.replay()
+        with cached_weights():
+            assert_same_bits(got, run())
+        assert torch.equal(replayed, got["out"])
+    layer["w_up"][17, 5, 200] = torch.inf
+    assert torch.equal(experts(**layer, **FUSED).isfinite().all(1), (layer["ids"] != 17).all(1))
 
 
 @pytest.mark.parametrize("n", [128, 192])

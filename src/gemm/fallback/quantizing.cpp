@@ -2,18 +2,17 @@
 #include "gemm/fallback/quantizing.h"
 
 #include "gemm/fallback/fallback.h"
-#include "gemm/select.h"
 
 namespace turnout::gemm::fallback {
 
-void store_then_quantize(Stage stage, const Problem& product) {
+void store_then_quantize(Stage stage, const Problem& product, const Store& store) {
   const GroupTable& groups = product.groups;
   const Matrix stored = stage.take_matrix(DType::kBFloat16, groups.rows, product.product_width());
   Problem storing = product;
   storing.slots.weights = {};
   storing.out = Operand::rows(stored);
   storing.epilogue = {.bias = product.epilogue.bias};
-  gemm::run(stage, storing);
+  store(stage, storing);
   const quant::BlockItems items{groups.rows, static_cast<int32_t>(product.output_width()),
                                 &groups.summary->begin, &groups.summary->end};
   const auto pass = [&]<Finish kFinish>() {

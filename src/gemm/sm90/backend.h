@@ -15,8 +15,13 @@ struct Params;
 Params describe_epilogue(const Problem& product, int32_t n);
 
 // For products that scale their steps.
+inline constexpr int kMaxScaledStages = 4;
 bool takes_scaled(const Problem& product);
-void run_scaled(void* stream, const Problem& product);
+void run_scaled(void* stream, const Problem& product, uint32_t awaited_squares = 0);
+
+// Starts making the product's `b`, E4M3 in squares, from these bfloat16 weights, mostly on `sms` SMs. Returns
+// the `awaited_squares` with which run_scaled must follow. No line of L1 may hold scales of two groups.
+uint32_t quantize_beside(void* stream, const Problem& product, const MatrixStack& weights, int sms);
 
 // For those of them whose epilogues quantize. `a` is the type of the rows.
 void launch_quantizing(void* stream, const Params& params, Finish finish, DType a);

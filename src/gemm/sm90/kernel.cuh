@@ -15,7 +15,6 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "gemm/sm90/loaders.cuh"
-#include "gemm/sm90/scales.cuh"
 #include "gemm/sm90/scheduler.cuh"
 
 namespace turnout::gemm::sm90 {
@@ -36,16 +35,18 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
   }
   __syncthreads();
   if (params.tiling.cluster > 1) ptx::barrier_cluster_relaxed();
-  ptx::await_previous_kernel();
+  // Beside a kernel that has itself waited for all before it (scaled_weights.cu), only L1 may be out of date.
+  const bool is_beside = Multiplier::kScaled && !kWgrad && params.awaited_squares != 0;
+  is_beside ? __threadfence() : ptx::await_previous_kernel();
 
   if (warp < kProducerWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp == 0) {
       load_by_tma<kWgrad, kBKMajor>(params);
     } else if (warp == 1) {
-      if (ptx::cluster_ctarank() == 0) schedule_tiles<kWgrad>(params);
+      if (ptx::cluster_ctarank() == 0) schedule_tiles<kWgrad>(params, is_beside);
     } else if constexpr (Multiplier::kScaled) {
-      load_scales<kWgrad, Multiplier::kStepDepth>(params, warp == 2);
+      Multiplier::load_scales(params, warp == 2);
     } else if (params.gathered) {
       load_by_gather<kWgrad>(params, warp - 2);
     }
@@ -53,6 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     Multiplier(params, warp - kProducerWarps, StagePipeline(params)).run();
   }
+  if (is_beside) ptx::await_previous_kernel();
   // A block must outlive its partner's arrivals on its barriers.
   __syncwarp();
   if (params.tiling.cluster > 1) ptx::barrier_cluster_relaxed();

@@ -44,6 +44,8 @@ struct Params {
   Scales a_scales;
   Scales b_scales;  // or the factors of a product that is not scaled
   const int32_t* first_blocks;
+  uint32_t
+      awaited_squares;      // of each group's weights, if the kernel before this one is still quantizing them
   cuda::TensorMap out_map;  // for 16-bit results, in boxes of one warp's rows
 
   // An adapter's term takes further stages, after a tile's own steps. Its B is contiguous along N.

@@ -42,10 +42,15 @@ bool differs_within_boxes(const Scales& scales, int64_t columns) {
          scales.line_run % cuda::kBoxSide != 0;
 }
 
-Params scaled_params(const Extents& extents, const Problem& product) {
+Params scaled_params(Extents extents, const Problem& product) {
   const auto or_none = [](const Scales& scales) { return scales ? scales : Scales{}; };
+  const bool column_scales = differs_within_boxes(product.b.scales, extents.n);
+  if (column_scales || quantizes_results(product)) extents.operand_boxes = kScaledOperandBoxes;
+  Tiling tiling = choose_tiling(extents, cuda::usable_sms());
+  if (quantizes_results(product) && product.multiplies_pairs()) tiling.tile_n = kWideTileN;
+  tiling.stages = min_of(extents.operand_boxes * kTileK / (kTileM + tiling.tile_n), kMaxScaledStages);
   return {.groups = product.groups,
-          .tiling = choose_tiling(extents, cuda::usable_sms()),
+          .tiling = tiling,
           .fixed = static_cast<int32_t>(extents.fixed),
           .n = static_cast<int32_t>(extents.n),
           .zero_fill = product.epilogue.zero_fill,
@@ -54,7 +59,7 @@ Params scaled_params(const Extents& extents, const Problem& product) {
           .bias = product.epilogue.bias,
           .bias_in_vectors = loads_in_vectors(product.epilogue.bias, DType::kBFloat16),
           .scaled = true,
-          .column_scales = differs_within_boxes(product.b.scales, extents.n),
+          .column_scales = column_scales,
           .a_scales = or_none(product.a.scales),
           .b_scales = or_none(product.b.scales),
           .first_blocks = product.first_blocks};
@@ -83,7 +88,7 @@ void run_wgrad(void* stream, const Problem& product) {
                         product.a.matrix().cols,
                         product.b.matrix().cols,
                         true,
-                        kScaledOperandBoxes,
+                        kOperandBoxes,
                         product.groups.likely_rows()};
   Params params = scaled_params(extents, product);
   params.a_map = cuda::map_stack(wgrad_lines(product.a));
@@ -104,17 +109,14 @@ bool takes_quantizing(const Problem& product) {
          cuda::is_mappable(as_loaded(product.b.data.transposed()));
 }
 
-void run_quantizing(void* stream, const Problem& product) {
+void run_quantizing(void* stream, const Problem& product, uint32_t awaited_squares) {
   const Epilogue& epilogue = product.epilogue;
   const Matrix x = as_loaded(product.a.matrix());
   const MatrixStack w = as_loaded(product.b.data.transposed());
   Params params = scaled_params({product.groups.count, product.groups.rows, x.cols, w.first.rows, false,
-                                 kScaledOperandBoxes, product.groups.likely_rows()},
+                                 kOperandBoxes, product.groups.likely_rows()},
                                 product);
-  if (product.multiplies_pairs()) {
-    params.tiling.tile_n = kWideTileN;
-    params.tiling.stages = kScaledOperandBoxes * kTileK / (kTileM + kWideTileN);
-  }
+  params.awaited_squares = awaited_squares;
   params.slots = product.slots;
   params.activation = epilogue.activation;
   params.preactivation = epilogue.preactivation;
@@ -147,15 +149,16 @@ bool takes_scaled(const Problem& product) {
          holds_for_whole_steps(product.b.scales, x);
 }
 
-void run_scaled(void* stream, const Problem& product) {
-  if (quantizes_results(product)) return run_quantizing(stream, product);
+void run_scaled(void* stream, const Problem& product, uint32_t awaited_squares) {
+  if (quantizes_results(product)) return run_quantizing(stream, product, awaited_squares);
   if (product.kind == Kind::kWgrad)
     return run_wgrad(stream, is_k_major(product.out.data) ? transposed(product) : product);
   const Matrix x = as_loaded(product.a.matrix());
   const Matrix& out = product.out.matrix();
   Params params = scaled_params({product.groups.count, product.groups.rows, x.cols, out.cols, false,
-                                 kScaledOperandBoxes, product.groups.likely_rows()},
+                                 kOperandBoxes, product.groups.likely_rows()},
                                 product);
+  params.awaited_squares = awaited_squares;
   const bool k_major = is_k_major(product.b.data);
   params.a_map = cuda::map_ragged_rows(x);
   params.b_maps[0] = cuda::map_stack(as_loaded(as_stored(product.b.data, k_major)));

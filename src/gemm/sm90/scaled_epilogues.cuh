@@ -17,12 +17,13 @@ __device__ __forceinline__ uint32_t staged_chunk(uint32_t staging, uint32_t row,
   return staging + chunk / 8 * kResultBoxBytes + row * 128 + ((chunk ^ row) % 8) * 16;
 }
 
-template <typename T, int kColumns>
-__device__ __forceinline__ void stage_results(const Accumulators<kColumns>& accumulators, uint32_t staging) {
+template <typename T>
+__device__ __forceinline__ void stage_results(const Accumulators<kHalfColumns>& accumulators,
+                                              uint32_t staging) {
   const int lane = lane_index();
   __syncwarp();
 #pragma unroll
-  for (int j = 0; j < kColumns / 16; ++j) {
+  for (int j = 0; j < kHalfColumns / 16; ++j) {
     const auto pair = [&](int i) {
       return cuda::pack_pair<T>(accumulators.values[8 * j + 2 * i], accumulators.values[8 * j + 2 * i + 1]);
     };
@@ -31,13 +32,13 @@ __device__ __forceinline__ void stage_results(const Accumulators<kColumns>& accu
   }
 }
 
-template <bool kWgrad, int kColumns>
+template <bool kWgrad>
 __device__ __forceinline__ void store_results(const Params& params, const Strip& strip, uint32_t staging) {
   ptx::fence_proxy_async();
   __syncwarp();
   if (!ptx::elect_sync() || strip.rows <= 0) return;
 #pragma unroll
-  for (int box = 0; box < kColumns / kBoxSide; ++box) {
+  for (int box = 0; box < kHalfColumns / kBoxSide; ++box) {
     const int column = strip.column + box * kBoxSide;
     if constexpr (kWgrad) {
       ptx::tma_store(params.out_map, int3{column, strip.row, strip.group}, staging + box * kResultBoxBytes);

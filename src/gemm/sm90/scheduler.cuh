@@ -1,6 +1,7 @@
 // One warp of each cluster turns the items that it draws into tiles.
 #pragma once
 
+#include "cuda/ptx/proxy.cuh"
 #include "gemm/device/scheduler.cuh"
 #include "gemm/sm90/pipeline.cuh"
 
@@ -61,11 +62,16 @@ struct ProductWork {
 };
 
 template <bool kWgrad>
-__device__ __forceinline__ void schedule_tiles(const Params& params) {
+__device__ __forceinline__ void schedule_tiles(const Params& params, bool awaits_weights = false) {
   GroupWalk walk(ProductWork<kWgrad>{params});
   TileQueue queue(params);
   TileCounter counter(params.groups, gridDim.x / params.tiling.cluster, blockIdx.x / params.tiling.cluster);
+  int ready_group = -1;
   counter.for_each_item(walk, [&](const GroupItem& item) {
+    if (awaits_weights && item.span.group >= 0 && item.span.group != ready_group) {
+      await_group(params.groups, ready_group = item.span.group, params.awaited_squares, 1);
+      ptx::fence_proxy_async_global();
+    }
     queue.publish(walk.work().tile_of(item, lane_index()));
     queue.wait_until_empty();
   });
