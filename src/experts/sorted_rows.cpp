@@ -1,6 +1,7 @@
 #include "experts/sorted_rows.h"
 
 #include "experts/few_slots.h"
+#include "experts/slot_work.h"
 
 namespace turnout::experts {
 
@@ -54,8 +55,8 @@ void SortedRows::sort(const Stage& stage, int32_t* local_ids) const {
   const Matrix map = layer_.expert_map.matrix();
   if (map && call_.checks_values()) check_map();
   if (local_ids != nullptr) stage.for_each(groups_.rows, FindLocalId{plan_, map, local_ids});
-  if (const FewSlots few{plan_, groups_, map}; few.fits())
-    return queue.run([&] { sort_on_cpu(few); }, [&] { sort_on_gpu(queue.stream, few); });
+  if (const FewSlots few{plan_, groups_, map}; queue.on_gpu && few.fits())
+    return queue.run([] {}, [&] { sort_on_gpu(queue.stream, few); });
   dispatch::Plan plan = plan_;
   if (map) {
     stage.for_each(groups_.rows, FindLocalId{plan_, map, mapped_ids_});
