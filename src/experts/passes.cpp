@@ -101,10 +101,14 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
   const bool loadable = !call.queue().on_gpu || in_parts || layer.x.matrix().rows_aligned();
   // Beside packed weights that copy is not sorted, since their scratch would then depend on the strides.
   const bool stays_gathered = call.queue().on_gpu && layer.w_up.quantized && !layer.is_sorted();
+  // The sort is what checks a map, and orders what is kept or adapted.
+  const bool is_one_token = tokens == 1 && !layer.is_sorted() && !preactivation && !layer.recipe &&
+                            !layer.lora_up && !layer.lora_down && !layer.weighs_inputs() && !in_parts &&
+                            (loadable || stays_gathered) && !(layer.expert_map && call.checks_values());
+  auto* counters = call.scratch<uint32_t>(call.queue().on_gpu ? gemm::kTokenCounters : 0);
 
   const auto run_part = [&](Stage stage, int64_t first, int64_t count) {
     sorted.take(first, count);
-    sorted.sort(stage);
     Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
     up.a = sorted.tokens(layer.x.matrix().row_range(first, count));
     up.out = activations;
@@ -112,12 +116,6 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                    .bias = layer.b_up.matrix(),
                    .activation = layer.activation,
                    .preactivation = preactivation.matrix()};
-    if (stays_gathered) up.a.data = aligned_rows(stage, up.a.data, loadable);
-    if (!(loadable || stays_gathered) || layer.weighs_inputs())
-      up.a = sorted.copy(stage, up.a, room_for_copy(stage, sorted, up.a, results), layer.weighs_inputs());
-    AdapterSteps adapter(stage, layer.lora_up, up);
-    adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up) || adapter.copy_pays(call.queue()),
-                   results, [&] { adapter.project(stage); });
     Problem down = product_of(Kind::kFprop, layer, sorted, layer.w_down);
     down.slots = sorted.row_slots(layer.is_sorted() && !layer.weighs_inputs());
     down.a = activations;
@@ -125,6 +123,18 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
     down.epilogue = {.bias = layer.b_down.matrix(), .zero_fill = layer.is_sorted()};
     const dispatch::GatherReduce sum{results, sorted.token_slots(!layer.weighs_inputs()),
                                      out.matrix().row_range(first, count)};
+    if (stays_gathered) up.a.data = aligned_rows(stage, up.a.data, loadable);
+    if (is_one_token) {
+      Problem both = up;
+      both.next = &down;
+      if (gemm::attempt(stage, gemm::OneToken{both, sorted.unsorted_slots(), sum.out, counters})) return;
+    }
+    sorted.sort(stage);
+    if (!(loadable || stays_gathered) || layer.weighs_inputs())
+      up.a = sorted.copy(stage, up.a, room_for_copy(stage, sorted, up.a, results), layer.weighs_inputs());
+    AdapterSteps adapter(stage, layer.lora_up, up);
+    adapt_and_copy(stage, sorted, up, adapter, needs_copy(call, up) || adapter.copy_pays(call.queue()),
+                   results, [&] { adapter.project(stage); });
     if (in_parts) {
       gemm::run(stage, up);
       return multiply_and_sum(stage, down, sum);

@@ -4,18 +4,10 @@
 #include <cstdint>
 
 #include "core/matrix.h"
-#include "dispatch/plan.h"
+#include "dispatch/local_id.h"
 #include "gemm/groups.h"
 
 namespace turnout::experts {
-
-// A slot's local expert, or the number of experts if it is dropped. `map` is optional.
-TURNOUT_HOST_DEVICE int32_t local_id(const dispatch::Plan& plan, const Matrix& map, int32_t slot) {
-  const auto k = static_cast<int32_t>(plan.ids.cols);
-  int64_t id = plan.ids.load_index(slot / k, slot % k);
-  if (map) id = id >= 0 && id < map.rows ? map.load_index(id) : -1;
-  return dispatch::bucket_of(id, plan.expert_offset.load(), plan.num_experts);
-}
 
 struct FindLocalId {
   dispatch::Plan plan;

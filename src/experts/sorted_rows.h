@@ -5,7 +5,7 @@
 #include "dispatch/plan.h"
 #include "dispatch/rows.h"
 #include "experts/layer.h"
-#include "gemm/problem.h"
+#include "gemm/one_token.h"
 
 namespace turnout::experts {
 
@@ -29,6 +29,8 @@ class SortedRows {
   const gemm::GroupTable& groups() const { return groups_; }
   gemm::RowSlots row_slots(bool weighted) const;
   dispatch::Slots token_slots(bool weighted) const;
+  // Those of one token, which need no sort.
+  gemm::TokenSlots unsorted_slots() const { return {plan_, layer_.expert_map.matrix(), weights_}; }
 
   // As the operand of a product: a matrix with a row for each token.
   gemm::Operand tokens(const Matrix& matrix) const {

@@ -13,6 +13,7 @@
 #include "gemm/sm80/backend.h"
 #include "gemm/sm90/backend.h"
 #include "gemm/sm90/large_packed/backend.h"
+#include "gemm/sm90/packed/backend.h"
 
 namespace turnout::gemm {
 namespace {
@@ -21,6 +22,10 @@ namespace {
 
 // Up to here, Hopper multiplies packed weights faster in tiles of 16 or 32 rows than in its large ones.
 constexpr int64_t kMostLowTileRows = 24;
+// Beyond this, Hopper's tiles for few rows no longer share an SM, and the portable kernel is faster on lines
+// of codes up to that long.
+constexpr int64_t kMostSharingRows = 4;
+constexpr int kLongestShortLine = 128;
 // Up to here, they also beat the FP8 tensor cores under a recipe, by rounding the rows as they load them.
 constexpr int64_t kMostRoundedRows = 1;
 // Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless
@@ -29,6 +34,10 @@ constexpr int64_t kMostLargeTileRows = 1536;
 // Up to here, the kernels for few rows beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
+constexpr int64_t kMostPortableFloat16Rows = 96;
+// Up to this many bytes of weights, one token gains more from its missing sort and sum than it loses in the
+// portable kernel.
+constexpr int64_t kMostTokenBytes = int64_t{128} << 20;
 // Up to here products only stream their weights, and two that share a launch save 4 to 10 µs. They must
 // gather.
 constexpr int64_t kMostStreamingRows = 64;
@@ -100,6 +109,33 @@ bool pays_whole(const Problem& product, const Card& card) {
           expects_large_tiles(product));
 }
 
+bool has_short_sums(const Problem& product) {
+  const quant::QuantizedTensor* weight = product.b.quantized;
+  return weight != nullptr && weight->format.code_bytes(weight->cols) <= kLongestShortLine &&
+         !has_at_most(kMostSharingRows, product) && has_at_most(kMostLowTileRows, product);
+}
+
+[[maybe_unused]] bool pays_on_hopper(const Problem& product, const Card& card) {
+  return pays_whole(product, card) && !has_short_sums(product) &&
+         (product.next == nullptr || !has_short_sums(*product.next));
+}
+
+bool pays_in_portable(const Problem& product, const Card& card) {
+  // Hopper may still take one of the two.
+  if (product.next != nullptr && card.compute_capability == 90 && !card.portable) return false;
+  return pays_whole(product, card) &&
+         (product.b.quantized == nullptr || product.a.dtype() != DType::kFloat16 || product.batch_invariant ||
+          has_at_most(kMostPortableFloat16Rows, product));
+}
+
+int64_t bytes_for_token(const Problem& product) {
+  const Matrix& rows = product.a.matrix();
+  const int64_t line_bytes = product.b.quantized != nullptr
+                                 ? product.b.quantized->format.code_bytes(product.b.quantized->cols)
+                                 : rows.cols * size_of(rows.dtype);
+  return product.groups.rows * product.product_width() * line_bytes;
+}
+
 [[maybe_unused]] bool pays_in_large_tiles(const Problem& product, const Card& /*card*/) {
   return large_tiles_beat_scratch(product) &&
          (product.kind == Kind::kDgrad || !has_at_most(kMostLowTileRows, product));
@@ -120,7 +156,7 @@ constexpr std::array kBackends{
               const bool might = pays_in_large_tiles(product, {}) && hoppers() != Hoppers::kNone;
               return might ? sm90::large_packed::workspace(product) : 0;
             }},
-    Backend{"hopper", 90, 90, pays_whole, sm90::takes, sm90::run},
+    Backend{"hopper", 90, 90, pays_on_hopper, sm90::takes, sm90::run},
     Backend{.name = "cublaslt",
             .oldest = cublaslt::kOldestCapability,
             .newest = cublaslt::kNewestCapability,
@@ -130,10 +166,10 @@ constexpr std::array kBackends{
                 [](const Stage& stage, const Problem& product) {
                   return cublaslt::attempt(stage, product, cuda::blas_multiply_groups);
                 }},
-    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_whole, sm80::takes, sm80::run},
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_in_portable, sm80::takes, sm80::run},
 #else
     // A call on a GPU is rehearsed before it is refused.
-    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_whole, sm80::takes, nullptr},
+    Backend{"portable", cuda::kOldestCapability, INT32_MAX, pays_in_portable, sm80::takes, nullptr},
 #endif
     Backend{"cpu", 0, 0, pays_whole, cpu::takes, cpu::run},
 };
@@ -202,6 +238,29 @@ void run(Stage stage, const Problem& product) {
   const Backend* backend = select(product, card);
   if (backend == nullptr) return fallback::run(stage, product);
   if (stage.runs()) backend->run(queue.stream, product, workspace);
+}
+
+// Each slot has blocks of its own, on any SM, so most slots must be local and the card must be ours.
+bool attempt(const Stage& stage, const OneToken& token) {
+  const GroupTable& groups = token.product.groups;
+  if (!stage.runs() || !stage.queue().on_gpu || groups.count == 0 || groups.rows == 0 ||
+      2 * groups.likely_rows() < groups.rows || settings().sm_limit != 0)
+    return false;
+  [[maybe_unused]] const bool is_small =
+      bytes_for_token(token.product) + bytes_for_token(*token.product.next) <= kMostTokenBytes;
+#if TURNOUT_WITH_CUDA
+  const Card card = current_card(stage.queue());
+  const bool is_hopper = card.compute_capability == 90 && !card.portable;
+  if (is_hopper && packed::sm90::takes(token)) {
+    packed::sm90::run(stage.queue().stream, token);
+    return true;
+  }
+  if (is_small && !(is_hopper && token.product.b.quantized != nullptr) && sm80::takes_one_token(token)) {
+    sm80::run_one_token(stage.queue().stream, token);
+    return true;
+  }
+#endif
+  return false;
 }
 
 bool gathers_in_loader(const Queue& queue, const Problem& product) {

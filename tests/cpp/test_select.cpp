@@ -109,6 +109,29 @@ TEST_P(SelectOnGpu, WeightsStayPackedForFewRows) {
   EXPECT_EQ(choice(product, card), "fallback");
 }
 
+TEST_P(SelectOnGpu, HopperLeavesShortSumsOfSeveralRowsToThePortableKernel) {
+  EXPECT_EQ(choice(packed(4), card), best);
+  EXPECT_EQ(choice(packed(5), card), "portable");
+  EXPECT_EQ(choice(packed(24), card), "portable");
+  const Problem down = packed(5);
+  Problem up = packed(5);
+  up.next = &down;
+  EXPECT_EQ(choice(up, card), is_hopper ? "fallback" : "portable");
+}
+
+TEST_P(SelectOnGpu, ThePortableKernelTakesFewerFloat16RowsWithPackedWeights) {
+  const auto in_float16 = [](int rows) {
+    Problem product = packed(rows);
+    product.a.data.first.dtype = product.out.data.first.dtype = DType::kFloat16;
+    return product;
+  };
+  EXPECT_EQ(choice(in_float16(96), card), best);
+  Problem product = in_float16(97);
+  EXPECT_EQ(choice(product, card), is_hopper ? "hopper" : "fallback");
+  product.batch_invariant = true;
+  EXPECT_EQ(choice(product, card), best);
+}
+
 TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
   const auto takes_large_tiles = [&](const Problem& product) {
     const Backend* backend = select(product, card);

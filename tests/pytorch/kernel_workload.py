@@ -191,6 +191,14 @@ def quantized_operands(device):
             check(
                 "experts-weights", device, width=544, inner=288, options={"format": format, "gates": "first"}
             )
+    for format, dtype, tokens in itertools.product(
+        ["mxfp4", "fp8 128x128"], HALVES, [1, 40]
+    ):  # Unsorted, and tall.
+        layer = random_layer(device, dtype, tokens=tokens, n=288, experts=4, bias=True)
+        want = experts(**layer).double()
+        for name in ("w_up", "w_down"):
+            layer[name] = quantize_weight(layer[name], **FORMATS[format])
+        assert relative_error(experts(**layer), want) < 0.4
     for format, tokens in itertools.product(FORMATS, [13, 22, 30, 75]):  # The packed kernels' other heights.
         check(
             "grouped_gemm-weight",

@@ -66,6 +66,14 @@ __device__ __forceinline__ void cp_async_or_zero_if(bool condition, uint32_t tar
       : "memory");
 }
 
+__device__ __forceinline__ void cp_async_word_if(bool condition, uint32_t target, const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global.L2::256B [%0], [%1], 4; }" ::"r"(
+          target),
+      "l"(source), "r"(uint32_t{condition})
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_l2_if(bool condition, const void* address) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
                "r"(uint32_t{condition}));

@@ -1,5 +1,6 @@
-// out[r] = epilogue(x[r] w[g]) with packed weights, computed transposed: the weights are the tensor cores' A
-// operand, which comes from registers, and the rows of x are the B operand, eight at a time.
+// out[r] = epilogue(x[r] w[g]) with packed weights in aligned pieces and bfloat16 rows, computed transposed:
+// the weights are the tensor cores' A operand, which comes from registers, and the rows of x are the B
+// operand, eight at a time.
 //
 // A block takes one tile (tile.cuh) over the whole sum, through a pipeline of steps in shared memory
 // (packed_loader.cuh). Each of its four warps dequantizes 32 lines (codec.cuh): lane 4g + q has lines g and g
@@ -54,13 +55,18 @@ __device__ __forceinline__ void multiply_quad(const StepMemory<Format::kBits, kR
   uint4 codes[kLinesPerLane];
 #pragma unroll
   for (int i = 0; i < kLinesPerLane; ++i) codes[i] = step.codes[channel_of(i)][step.place_of_piece(g, piece)];
+  bool unusual = false;
+#pragma unroll
+  for (int i = 0; i < kLinesPerLane; ++i) unusual |= Format::is_unusual(scales[i], format);
+  unusual = Format::kMayBeUnusual && __any_sync(kAllLanes, unusual);
 #pragma unroll
   for (int octet = 0; octet < Format::kOctets; ++octet) {
     uint32_t pairs[kLinesPerLane][4];
 #pragma unroll
-    for (int i = 0; i < kLinesPerLane; ++i) {
-      Format::dequantize(codes[i], octet, scales[i], format, pairs[i]);
-      Format::mend(codes[i], octet, scales[i], format, pairs[i]);
+    for (int i = 0; i < kLinesPerLane; ++i) Format::dequantize(codes[i], octet, scales[i], format, pairs[i]);
+    if (unusual) {
+#pragma unroll
+      for (int i = 0; i < kLinesPerLane; ++i) Format::mend(codes[i], octet, scales[i], format, pairs[i]);
     }
 #pragma unroll
     for (int eight = 0; eight < kRows / 8; ++eight) {
@@ -86,12 +92,12 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
   static_assert(kStages >= 2);
   Step* const stages = reinterpret_cast<Step*>(shared.stages);
   Loader<Format::kBits, kRows> loader(params, tile, shared.sources);
-  const int half = uniform(threadIdx.x / kHalfChannels);
+  const int half = uniform(threadIdx.x / kChannels);
   ChannelScales<Format> channels[kLinesPerLane];
   Mantissa mantissas[kLinesPerLane];
 #pragma unroll
   for (int i = 0; i < kLinesPerLane; ++i)
-    channels[i] = scales_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, params.aligned);
+    channels[i] = scales_of<Format>(params, tile, half, channel_of(i) % kChannels);
 
   float accumulators[2][kRows / 2] = {};
   const int steps = ceil_div(params.depth(), Format::kStepElements);
@@ -122,7 +128,7 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
 
   __syncthreads();
   const auto column = [&](int i) {
-    return column_of<Format>(params, tile, half, channel_of(i) % kHalfChannels, mantissas[i]);
+    return column_of<Format>(params, tile, half, channel_of(i) % kChannels, mantissas[i]);
   };
 #pragma unroll
   for (int line = 0; line < kLinesPerLane; line += 2) {
@@ -139,11 +145,11 @@ __device__ __forceinline__ void multiply(const Params& params, const Tile& tile,
 // A thread takes a channel of each half, in every other row.
 template <typename T>
 __device__ __noinline__ void run_epilogue(const Params& params, const Tile tile, const RowAccumulators* p) {
-  const int channel = threadIdx.x % kHalfChannels;
+  const int channel = threadIdx.x % kChannels;
   finish_channels<T>(params, tile, channel, [&](auto&& finish_row) {
 #pragma unroll 1
-    for (int row = threadIdx.x / kHalfChannels; row < tile.rows; row += kThreads / kHalfChannels)
-      finish_row(row, {p[row][channel], p[row][channel + kHalfChannels]});
+    for (int row = threadIdx.x / kChannels; row < tile.rows; row += kThreads / kChannels)
+      finish_row(row, {p[row][channel], p[row][channel + kChannels]});
   });
 }
 
@@ -173,24 +179,44 @@ __global__ void __launch_bounds__(kThreads, Shape::kPerSm)
 template <typename Format, typename Shape>
 void launch_blocks(void* stream, const Params& params) {
   cuda::launch(multiply_packed<Format, Shape>,
-               {most_tiles(params, Shape::kTileRows), kThreads, sizeof(Shape)}, stream, params);
+               {most_tiles(params.groups, params.groups.rows, Shape::kTileRows) * params.tile_cols, kThreads,
+                sizeof(Shape)},
+               stream, params);
 }
 
+constexpr int64_t kMostLowMeanRows = 24;
+
 bool takes_tall_tiles(const GroupTable& groups) {
-  constexpr int64_t kMostMeanRows = 24;
-  return groups.likely_rows() > kMostMeanRows * groups.count &&
+  return groups.likely_rows() > kMostLowMeanRows * groups.count &&
          std::cmp_greater_equal(cuda::current_device().max_shared_bytes, sizeof(Block<true>));
 }
 
-}  // namespace
-}  // namespace turnout::gemm::packed
+// With a row or so, dequantizing is all the work, and a short sum leaves a tile's pipeline empty.
+bool is_for_tiles(const Problem& product) {
+  const GroupTable& groups = product.groups;
+  const bool is_short = product.a.matrix().cols * bits_of(product.b) <= 2 * 8 * kStepBytes;
+  return product.a.dtype() == DType::kBFloat16 && !product.rounds_rows && fits_tiles(product) &&
+         groups.likely_rows() > (is_short ? kMostLowMeanRows : 1) * groups.count;
+}
 
-void turnout::gemm::sm80::run_packed(void* stream, const Problem& product) {
-  using namespace packed;
-  const Params params = describe(product);
+void run_in_tiles(void* stream, const Problem& product) {
+  const Params params = tiled(product);
   quant::dispatch_family(product.b.quantized->format.family, [&]<Family kFamily>() {
     using Format = Codec<kFamily, BFloat16>;
     if (takes_tall_tiles(product.groups)) return launch_blocks<Format, Block<true>>(stream, params);
     launch_blocks<Format, Block<false>>(stream, params);
   });
+}
+
+}  // namespace
+}  // namespace turnout::gemm::packed
+
+void turnout::gemm::sm80::run_packed(void* stream, const Problem& first) {
+  for (const Problem* product = &first; product != nullptr; product = product->next) {
+    if (packed::is_for_tiles(*product)) {
+      packed::run_in_tiles(stream, *product);
+    } else {
+      run_streaming(stream, *product, product != &first);
+    }
+  }
 }

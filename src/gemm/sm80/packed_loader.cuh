@@ -8,6 +8,7 @@
 namespace turnout::gemm::packed {
 
 inline constexpr int kThreads = 128;
+inline constexpr int kMaxTileRows = 64;
 
 // The places within a line or row are swizzled against bank conflicts.
 template <int kBits, int kRows>
@@ -15,7 +16,7 @@ struct StepMemory {
   static constexpr int kElements = 8 * kStepBytes / kBits;
   static constexpr int kChunks = kElements / 8;
 
-  uint4 codes[kChannels][kPiecesPerStep];
+  uint4 codes[kLines][kPiecesPerStep];
   uint8_t scales[kBits == 4 ? 2 : 1][StepScales<kBits>::kBytes];  // and zero points
   uint4 x[kRows][kChunks];
 
@@ -29,56 +30,18 @@ struct StepMemory {
 
 // Where a tile's operands start.
 struct Sources {
-  const uint8_t* codes[kChannels];
+  const uint8_t* codes[kLines];
   const uint16_t* x[kMaxTileRows];
 };
 
 __device__ __forceinline__ void find_sources(const Params& params, const Tile& tile, Sources& sources) {
-  const int half = threadIdx.x / kHalfChannels;
-  const int channel = threadIdx.x % kHalfChannels;
-  const MatrixStack& codes = params.halves[half].codes;
+  const int half = threadIdx.x / kChannels;
+  const int channel = threadIdx.x % kChannels;
+  const Half& own = params.halves[half];
   sources.codes[threadIdx.x] =
-      codes.first.at<uint8_t>(line_of(params, tile, half, channel).index) + tile.group * codes.stride;
+      own.codes + tile.group * own.group_bytes + line_of(params, tile, half, channel).index * own.line_bytes;
   if (const int row = threadIdx.x; row < tile.rows)
     sources.x[row] = params.x.matrix.at<uint16_t>(params.x.source_row(tile.first_row + row));
-}
-
-// For any strides and alignment.
-template <int kBits, int kRows>
-__device__ __noinline__ void load_bytes(const Params& params, const Tile tile, const Sources& sources,
-                                        int step, StepMemory<kBits, kRows>& to) {
-  using Memory = StepMemory<kBits, kRows>;
-  const Matrix& x = params.x.matrix;
-  const int depth = static_cast<int>(x.cols);
-  const int code_bytes = ceil_div(depth, 8 / kBits);
-#pragma unroll 4
-  for (int channel = 0; channel < kChannels; ++channel) {
-    const int byte = step * kStepBytes + threadIdx.x;
-    reinterpret_cast<uint8_t*>(
-        &to.codes[channel][to.place_of_piece(channel, threadIdx.x / kPieceBytes)])[byte % kPieceBytes] =
-        byte < code_bytes ? sources.codes[channel][byte] : 0;
-  }
-  const WeightScales& weight = params.halves[threadIdx.x / kHalfChannels].scales;
-  const int line = line_of(params, tile, threadIdx.x / kHalfChannels, threadIdx.x % kHalfChannels).index;
-#pragma unroll 1
-  for (int kind = 0; kind < (weight.format.has_zero_points ? 2 : 1); ++kind) {
-    const Places& places = weight.places(kind == 1);
-    const uint8_t* start = places.of_group(tile.group) + places.of_line<int64_t>(line);
-#pragma unroll 1
-    for (int i = 0; i < (Memory::kElements >> weight.block_shift) * places.size; ++i) {
-      const int block = (step * Memory::kElements >> weight.block_shift) + i / places.size;
-      to.scales[kind][threadIdx.x * StepScales<kBits>::kLineBytes + i] =
-          block << weight.block_shift < depth ? start[places.of_block<int64_t>(block) + i % places.size] : 0;
-    }
-  }
-#pragma unroll 1
-  for (int i = threadIdx.x; i < tile.rows * Memory::kElements; i += kThreads) {
-    const int row = i / Memory::kElements;
-    const int local = i % Memory::kElements;
-    const int element = step * Memory::kElements + local;
-    reinterpret_cast<uint16_t*>(&to.x[row][to.place_of_chunk(row, local / 8)])[local % 8] =
-        element < depth ? sources.x[row][element * x.col_stride] : 0;
-  }
 }
 
 // Eight threads copy a line's codes. Addresses stay in registers and move on just
@@ -90,14 +53,10 @@ class Loader {
   using Memory = StepMemory<kBits, kRows>;
 
   __device__ __forceinline__ Loader(const Params& params, const Tile& tile, const Sources& sources)
-      : params_(params),
-        sources_(sources),
-        tile_(tile),
-        rows_(tile.rows),
-        depth_(static_cast<int>(params.x.matrix.cols)) {
-    const int half = threadIdx.x / kHalfChannels;
+      : params_(params), tile_(tile), rows_(tile.rows), depth_(static_cast<int>(params.x.matrix.cols)) {
+    const int half = threadIdx.x / kChannels;
     scales_.aim(0, params.halves[half].scales, tile.group,
-                line_of(params, tile, half, threadIdx.x % kHalfChannels).index);
+                line_of(params, tile, half, threadIdx.x % kChannels).index);
 #pragma unroll
     for (int i = 0; i < kCodeLines; ++i)
       codes_[i] = sources.codes[code_channel(i)] + piece() * kPieceBytes - kStepBytes;
@@ -108,17 +67,16 @@ class Loader {
 
   // Steps are asked for in order.
   __device__ __forceinline__ void load(int step, Memory& to) {
-    if (!params_.aligned) return load_bytes(params_, tile_, sources_, step, to);
     const int left = depth_ - step * Memory::kElements;
     load_codes(piece() * Memory::kElements / kPiecesPerStep < left ? kPieceBytes : 0, to);
-    const WeightScales& weight = params_.halves[uniform(threadIdx.x / kHalfChannels)].scales;
+    const WeightScales& weight = params_.halves[uniform(threadIdx.x / kChannels)].scales;
     scales_.copy(weight, weight, tile_.group, step, Memory::kElements,
                  ptx::shared_address(to.scales) + warp_index() * kWarpSize * StepScales<kBits>::kLineBytes);
     load_x(8 * chunk() < left ? 16 : 0, to);
   }
 
  private:
-  static constexpr int kCodeLines = kChannels * kPiecesPerStep / kThreads;
+  static constexpr int kCodeLines = kLines * kPiecesPerStep / kThreads;
   static constexpr int kXRows = kRows * Memory::kChunks / kThreads;
 
   __device__ __forceinline__ static int code_channel(int i) {
@@ -147,7 +105,6 @@ class Loader {
   }
 
   const Params& params_;
-  const Sources& sources_;
   const Tile& tile_;
   const int rows_;
   const int depth_;

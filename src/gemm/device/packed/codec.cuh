@@ -163,6 +163,13 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
       pairs[i] = kMend ? mend(pairs[i], word, pair, terms, format) : dequantize(word, pair, terms);
     }
   }
+  // E4M3 without its scale.
+  __device__ __forceinline__ static void convert(const uint4& piece, int octet, uint32_t (&pairs)[4]) {
+    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = of_float16(ptx::float16_of_e4m3(words[2 * octet + i / 2], i % 2 == 1));
+  }
   __device__ __forceinline__ static void mend(const uint4& piece, int octet, StoredScales stored,
                                               const quant::Format& format, uint32_t (&pairs)[4]) {
     asm volatile("" : "+r"(stored.scale));  // or the compiler would prepare to mend every piece

@@ -1,12 +1,11 @@
-// Finishes a tile of the packed kernel from its values of p. problem.h has the formulas.
+// Finishes a channel of a tile from its values of p. problem.h has the formulas.
 #pragma once
 
-#include "gemm/device/packed/codec.cuh"
 #include "gemm/device/packed/tile.cuh"
 
 namespace turnout::gemm::packed {
 
-using RowAccumulators = float[kChannels + 4];  // padded against bank conflicts
+using RowAccumulators = float[kLines + 4];  // padded against bank conflicts
 
 // A tile's part of a column of a matrix, if there is such a column. It ignores rows past the tile's.
 template <typename T>
@@ -27,7 +26,7 @@ class Target {
   uint32_t rows_;
 };
 
-// For a channel of the first half and the same channel of the second. `for_each_row` calls its argument with
+// `for_each_row` calls its argument with
 // each of this thread's rows of the tile, and their two values of p. T is the type of the rows.
 template <typename T, typename ForEachRow>
 __device__ __forceinline__ void finish_channels(const Params& params, const Tile& tile, int channel,
@@ -71,18 +70,6 @@ __device__ __forceinline__ void finish_channels(const Params& params, const Tile
         outs[1].store(row, from_float<T>(activate<kCurve>(activation, to_float(second), 0).value));
     });
   });
-}
-
-// If the product asks for it. The first `threads` of every block take part.
-__device__ __forceinline__ void zero_other_rows(const Params& params, int threads) {
-  if (!params.epilogue.zero_fill) return;
-  const Matrix& out = params.out;
-  const GroupSummary summary = *params.groups.summary;
-  for (int64_t i = blockIdx.x; i < summary.other_rows(out.rows); i += gridDim.x) {
-#pragma unroll 1
-    for (int64_t col = threadIdx.x; col < out.cols; col += threads)
-      out.store_float(summary.other_row(i), col, 0);
-  }
 }
 
 }  // namespace turnout::gemm::packed

@@ -43,6 +43,34 @@ class ScaleCopier {
                  table);
   }
 
+  // For a warp with registers to spare, after aim(): where each of the lane's copies starts.
+  struct Sources {
+    static constexpr uint32_t kZero = 1U << 31;  // signed offsets would take two registers each
+    uint32_t offsets[kRuns * Table::kWords];
+  };
+  __device__ __forceinline__ Sources sources() const {
+    Sources sources;
+#pragma unroll
+    for (int i = 0; i < kRuns * kWords; ++i)
+      sources.offsets[i] =
+          __shfl_sync(kAllLanes, (offsets_[0][i / kWords] & ~3) + Sources::kZero, line_of_copy(i));
+    return sources;
+  }
+
+  // Those take half the instructions, for whole steps of whole words without zero points.
+  __device__ __forceinline__ void copy(const Sources& sources, const Places& first, const Places& second,
+                                       int first_element, uint32_t table) const {
+    const uint8_t* starts[2] = {starts_[0] - Sources::kZero + first.of_element(first_element),
+                                starts_[1] - Sources::kZero + second.of_element(first_element)};
+    const bool exist[2] = {4 * word() < first.span, 4 * word() < second.span};
+#pragma unroll
+    for (int i = 0; i < kRuns * kWords; ++i) {
+      const int weight = i / kWords / 2 % 2;
+      ptx::cp_async_streaming<4>(table + 4 * (kWarpSize * i + lane_index()),
+                                 starts[weight] + sources.offsets[i], exist[weight] ? 4 : 0);
+    }
+  }
+
   __device__ __forceinline__ static int skew_of(const Places& places, int group) {
     return (reinterpret_cast<uintptr_t>(places.first) + group * static_cast<uint32_t>(places.per_group)) & 3;
   }
@@ -57,6 +85,11 @@ class ScaleCopier {
   };
 
   __device__ __forceinline__ static int word() { return lane_index() % kWords; }
+
+  // Within its run.
+  __device__ __forceinline__ static int line_of_copy(int i) {
+    return i % kWords * (kWarpSize / kWords) + lane_index() / kWords;
+  }
 
   // Opaque, or the compiler would work it out again in every step.
   __device__ __forceinline__ static const uint8_t* start_of(const Places& places, int group) {
@@ -75,8 +108,8 @@ class ScaleCopier {
 #pragma unroll
       for (int i = 0; i < kRuns * kWords; ++i) {
         if (i / kWords / 2 % 2 != kWeight) continue;
-        const int line = i % kWords * (kWarpSize / kWords) + lane_index() / kWords;
-        body(target + 4 * kWarpSize * i, __shfl_sync(kAllLanes, (offsets[i / kWords] + ahead) & mask, line));
+        body(target + 4 * kWarpSize * i,
+             __shfl_sync(kAllLanes, (offsets[i / kWords] + ahead) & mask, line_of_copy(i)));
       }
     };
     if (step.index < places.whole_steps) {

@@ -1,5 +1,5 @@
 #include "cuda/device.h"
-#include "gemm/device/packed/tile.cuh"
+#include "gemm/device/packed/lines.cuh"
 #include "gemm/sm90/backend.h"
 #include "gemm/sm90/large_packed/backend.h"
 #include "gemm/sm90/large_packed/pipeline.cuh"

@@ -1,5 +1,4 @@
-// The two warps that run the epilogue while the consumers go on to the next tile. A thread has one channel of
-// each half.
+// The two warps that run the epilogue while the consumers go on to the next tile. A thread has one channel.
 #pragma once
 
 #include "gemm/sm90/packed/pipeline.cuh"
@@ -10,7 +9,7 @@ template <typename T>
 __device__ __forceinline__ void finish_tiles(const Launch& launch) {
   constexpr int kRowsAtOnce = 4;
   SharedMemory& shared = shared_memory();
-  const int channel = threadIdx.x % kHalfChannels;
+  const int channel = threadIdx.x % kChannels;
   PipelineState handed(1);
   for_each_job(launch, [&](const Job& job, const Params& params) {
     const Tile tile{job.tile.group, job.tile.first_row, uniform(job.tile.rows), job.tile.col};
@@ -38,9 +37,10 @@ __device__ __forceinline__ void finish_tiles(const Launch& launch) {
 #pragma unroll
         for (int i = 0; i < kRowsAtOnce; ++i)
           accumulators[i] = {fmaf(rows[i][channel], factors.x, biases.x),
-                             fmaf(rows[i][channel + kHalfChannels], factors.y, biases.y)};
+                             fmaf(rows[i][channel + kChannels], factors.y, biases.y)};
         if (first + kRowsAtOnce >= tile.rows) {
-          handed.arrive(shared.accumulators_empty);
+          __syncwarp();
+          handed.arrive_once(shared.accumulators_empty);
           handed.advance();
         }
 #pragma unroll

@@ -5,38 +5,50 @@
 #include "cuda/tensor_map.h"
 #include "gemm/device/packed/epilogue.cuh"
 #include "gemm/device/pipeline_state.cuh"
+#include "gemm/one_token.h"
 
 namespace turnout::gemm::packed::sm90 {
 
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kRowWarps = 4;
-inline constexpr int kEpilogueWarps = kHalfChannels / kWarpSize;
+inline constexpr int kEpilogueWarps = kChannels / kWarpSize;
 inline constexpr int kWarps = kConsumerWarps + kRowWarps + kEpilogueWarps + 2;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxTilesAhead = 8;
-inline constexpr int kMinTileRows = 16;
+inline constexpr int kLowRows = 8;
+inline constexpr int kMiddleRows = 16;
 inline constexpr int kMostTileRows = 32;
 
 struct Launch {
-  cuda::TensorMap maps[2][2];  // of each product's codes, for each half of the channels
+  cuda::TensorMap maps[2][2];  // of each product's codes, for each half
   Params products[2];
   bool whole_lines[2];
   int32_t run_lengths[2];  // how many tiles, side by side, a block draws at once
   bool rounds_rows[2];
+  bool keeps_powers;  // low_sum.cuh may
   int32_t product_count;
   int32_t tile_rows;
   int32_t stages;
+  int32_t first_stage;  // where in shared memory
   int32_t stage_bytes;
   int32_t tiles_ahead;  // that a block may hold at once
+  // One token takes a launch for each product, with a block for each run of a slot's tiles.
+  TokenSlots token;
+  Matrix token_out;    // in the second, in words of 16 bytes
+  uint32_t* arrivals;  // for each run of the second, which the first zeroes
+  int32_t runs;
 
+  __device__ __forceinline__ bool has_one_token() const { return arrivals != nullptr; }
   __host__ __device__ __forceinline__ const GroupTable& groups() const { return products[0].groups; }
 };
+
+__device__ __forceinline__ int steps_of(int quads) { return (quads + 1) >> 1; }
 
 struct Job {
   Tile tile;  // has no rows after the last
   int product;
   int group_rows;
-  int steps;
+  int quads;
 };
 
 // Eight rows of a step of x, in runs of 64 elements that have the 128-byte swizzle. Chunk c of a row holds
@@ -46,16 +58,17 @@ using EightRows = uint4[Sizes::kStepElements / 64][8][8];
 
 template <typename Sizes>
 struct Stage {
-  uint4 codes[kChannels][kPiecesPerStep];                                       // as TMA swizzles them
+  uint4 codes[kLines][kPiecesPerStep];                                          // as TMA swizzles them
   uint8_t scales[Sizes::kBits == 4 ? 2 : 1][StepScales<Sizes::kBits>::kBytes];  // and zero points
   EightRows<Sizes> x[kMostTileRows / 8];  // of which a stage has only the launch's tile_rows
 
-  static int bytes(int tile_rows) { return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Sizes>); }
+  static constexpr int bytes(int tile_rows) {
+    return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Sizes>);
+  }
 };
 
 // The stages follow it.
-struct alignas(1024) SharedMemory {
-  RowAccumulators accumulators[kMostTileRows];
+struct SharedMemory {
   Job jobs[kMaxTilesAhead];
   uint64_t stage_full[kMaxStages];
   uint64_t stage_empty[kMaxStages];
@@ -63,6 +76,11 @@ struct alignas(1024) SharedMemory {
   uint64_t job_free[kMaxTilesAhead];
   uint64_t accumulators_full[1];
   uint64_t accumulators_empty[1];
+  RowAccumulators accumulators[kMostTileRows];  // of which it has only the launch's tile_rows
+
+  static constexpr int bytes(int tile_rows) {
+    return round_up<int>(offsetof(SharedMemory, accumulators) + tile_rows * sizeof(RowAccumulators), 1024);
+  }
 };
 
 __device__ __forceinline__ SharedMemory& shared_memory() {
@@ -76,18 +94,18 @@ __device__ __forceinline__ void initialize_barriers() {
     if (lane_index() < sizeof(barriers) / sizeof(uint64_t))
       ptx::mbarrier_init(ptx::shared_address(&barriers[lane_index()]), arrivals);
   };
-  initialize(shared.stage_full, 1 + 2 * kWarpSize);  // the codes, and each lane that copies scales or rows
+  initialize(shared.stage_full, 2 + kWarpSize);  // the codes, the rows, and each lane that copies scales
   initialize(shared.stage_empty, kConsumerWarps);
   initialize(shared.job_posted, 1);
   initialize(shared.job_free, kWarps - 1);
-  initialize(shared.accumulators_full, kConsumerWarps * kWarpSize);
-  initialize(shared.accumulators_empty, kEpilogueWarps * kWarpSize);
+  initialize(shared.accumulators_full, kConsumerWarps);
+  initialize(shared.accumulators_empty, kEpilogueWarps);
   ptx::fence_mbarrier_init();
 }
 
 template <typename Sizes>
 __device__ __forceinline__ Stage<Sizes>& stage_at(const Launch& launch, const PipelineState& stages) {
-  char* first = reinterpret_cast<char*>(&shared_memory() + 1);
+  char* first = reinterpret_cast<char*>(&shared_memory()) + launch.first_stage;
   return *reinterpret_cast<Stage<Sizes>*>(first + stages.index() * launch.stage_bytes);
 }
 
@@ -103,5 +121,8 @@ __device__ __forceinline__ void for_each_job(const Launch& launch, Body&& body) 
     jobs.arrive_once(shared_memory().job_free);
   }
 }
+
+template <typename T>
+void launch_kernel(void* stream, const Launch& launch, int64_t blocks, size_t shared_bytes);
 
 }  // namespace turnout::gemm::packed::sm90

@@ -33,7 +33,7 @@ __device__ __forceinline__ void round_block(uint4 (&octets)[2]) {
 
 // A *unit* is the same octet of four consecutive pieces. Four lanes load it, and stmatrix turns it into four
 // consecutive chunks. A warp moves eight units at a time: all those of four pieces, in 2 or 4 rows.
-template <typename Sizes>
+template <typename Sizes, bool kLow>
 class RowCopier {
  public:
   __device__ __forceinline__ RowCopier(const SortedRows& x, const Tile& tile, bool rounds)
@@ -52,14 +52,16 @@ class RowCopier {
     } else {
       copy_rows(start, stages, stage, [&](int offset) { return lane_element() + offset < left; });
     }
-    ptx::fence_proxy_async();
-    stages.arrive(shared_memory().stage_full);
+    if (!kLow) ptx::fence_proxy_async();
+    __syncwarp();
+    stages.arrive_once(shared_memory().stage_full);
   }
 
  private:
   static constexpr int kRowsAtOnce = 8 / Sizes::kOctets;
   static constexpr int kMovesPerQuad = 4 / kRowsAtOnce;  // for four rows, and one half of a step
-  static constexpr int kQuads = 8 / kMovesPerQuad;       // whose loads are in flight together
+  static constexpr int kQuads =
+      kLow ? kLowRows / 4 : 8 / kMovesPerQuad;  // whose loads are in flight together
   static constexpr int kHalfStep = Sizes::kStepElements / 2;
 
   // Unit u of a move. Rows are spread over their quad, and the last two of four octets swap neighbouring
@@ -77,7 +79,7 @@ class RowCopier {
   __device__ __forceinline__ void copy_rows(const uint16_t* start, const PipelineState& stages,
                                             Stage<Sizes>& stage, auto exists) const {
 #pragma unroll 1
-    for (int first = 0; first < rows_; first += 4 * kQuads) {
+    for (int first = 0; first < (kLow ? 1 : rows_); first += 4 * kQuads) {
       uint4 octets[kQuads][kMovesPerQuad][2];
 #pragma unroll
       for (int quad = 0; quad < kQuads && (quad == 0 || first + 4 * quad < rows_); ++quad) {
@@ -126,15 +128,15 @@ class RowCopier {
 };
 
 // A warp tells a stage's phases apart only if it has no more warps to wait for than there are stages.
-template <typename Sizes>
+template <typename Sizes, bool kLow>
 __device__ __forceinline__ void load_rows(const Launch& launch, int warp) {
   PipelineState stages(launch.stages);
   for (int i = 0; i < warp; ++i) stages.advance();
   int step = warp;
   for_each_job(launch, [&](const Job& job, const Params& params) {
-    const int steps = uniform(job.steps);
+    const int steps = uniform(steps_of(job.quads));
     if (step < steps) {
-      const RowCopier<Sizes> copier(params.x, job.tile, launch.rounds_rows[job.product]);
+      const RowCopier<Sizes, kLow> copier(params.x, job.tile, launch.rounds_rows[job.product]);
       if (job.product == 1)
         await_group(launch.groups(), job.tile.group, kEpilogueWarps * job.group_rows,
                     launch.products[0].tile_cols);

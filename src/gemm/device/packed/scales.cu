@@ -1,16 +1,9 @@
-// Works out a product's Params on the host.
 #include <bit>
 
-#include "gemm/device/packed/tile.cuh"
+#include "gemm/device/packed/scales.cuh"
 
 namespace turnout::gemm::packed {
 namespace {
-
-bool loads_in_pieces(const quant::QuantizedTensor& weight) {
-  const MatrixStack& codes = weight.row.codes;
-  return codes.first.rows_aligned() && codes.stride % kPieceBytes == 0 &&
-         int64_t{weight.cols} * quant::element_bits(weight.format.family) % (8 * kPieceBytes) == 0;
-}
 
 // `at` gives the address for a group, a line and an element.
 Places measure(const auto& at, int block, int size) {
@@ -89,54 +82,6 @@ bool lie_in_words(const quant::QuantizedTensor& weight, int step_elements, int w
   };
   return are_near(weight) && fit(placed.scales) &&
          (!weight.format.has_zero_points || fit(placed.zero_points));
-}
-
-bool is_aligned(const Problem& product) {
-  const quant::QuantizedTensor* up = product.second.b.quantized;
-  return product.a.matrix().rows_aligned() && loads_in_pieces(*product.b.quantized) &&
-         (up == nullptr || loads_in_pieces(*up));
-}
-
-bool have_tables(const Problem& product) {
-  const auto has_table = [](const quant::QuantizedTensor* weight) {
-    if (weight == nullptr) return true;
-    return quant::element_bits(weight->format.family) == 4
-               ? lie_in_words(*weight, Sizes<4>::kStepElements, StepScales<4>::kWords)
-               : lie_in_words(*weight, Sizes<8>::kStepElements, StepScales<8>::kWords);
-  };
-  return has_table(product.b.quantized) && has_table(product.second.b.quantized);
-}
-
-Params describe(const Problem& product, int half_channels) {
-  const quant::QuantizedTensor* up = product.second.b.quantized;
-  const bool pairs = product.multiplies_pairs();
-  const int step_elements = 8 * kStepBytes / quant::element_bits(product.b.quantized->format.family);
-  const Half first{.codes = product.b.quantized->row.codes,
-                   .scales = place_scales(*product.b.quantized, step_elements)};
-  Half second = first;
-  if (pairs) {
-    second.first_column =
-        static_cast<int32_t>(product.epilogue.activation.up_column(0, product.output_width()));
-    second.first_line = up != nullptr ? 0 : second.first_column;
-    if (up != nullptr) {
-      second.codes = up->row.codes;
-      second.scales = place_scales(*up, step_elements);
-    }
-  } else {
-    second.first_output = half_channels;
-  }
-  const int32_t tile_outputs = pairs ? half_channels : 2 * half_channels;
-  return {.groups = product.groups,
-          .x = sorted_rows(product, product.a),
-          .out = product.out.matrix(),
-          .epilogue = product.epilogue,
-          .adapter = product.adapter,
-          .halves = {first, second},
-          .half_channels = half_channels,
-          .tile_outputs = tile_outputs,
-          .lines_per_output = pairs && product.epilogue.activation.interleaved ? 2 : 1,
-          .tile_cols = static_cast<int32_t>(ceil_div<int64_t>(product.output_width(), tile_outputs)),
-          .aligned = is_aligned(product) && have_tables(product)};
 }
 
 }  // namespace turnout::gemm::packed

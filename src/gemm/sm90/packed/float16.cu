@@ -1,0 +1,7 @@
+#include "gemm/sm90/packed/kernel.cuh"
+
+namespace turnout::gemm::packed::sm90 {
+
+template void launch_kernel<Float16>(void*, const Launch&, int64_t, size_t);
+
+}  // namespace turnout::gemm::packed::sm90

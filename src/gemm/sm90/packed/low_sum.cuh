@@ -1,0 +1,112 @@
+// A tile's sum with mma.sync, for 8 rows. That gives wgmma's bits, holds up a warp for less time, and needs
+// so few registers that two blocks fit on an SM.
+#pragma once
+
+#include "gemm/sm90/packed/stage_reader.cuh"
+
+namespace turnout::gemm::packed::sm90 {
+
+template <typename Format>
+struct LowSum {
+  float accumulators[kLowRows / 2] = {};
+  Mantissa mantissas[2];
+
+  // `own_chunk` is own_chunk(), kept from one tile to the next.
+  __device__ __forceinline__ void multiply(StageReader<Format>& reader, const LaneLines<Format>& lines,
+                                           int quads, uint32_t own_chunk) {
+    Pieces first = reader.read_first(lines, 0);
+#pragma unroll 1
+    for (int step = 1; 2 * step <= quads + 1; ++step) {
+      const uint32_t x = reader.rows();
+      const uint32_t empty = reader.empty_barrier();
+      const Pieces second = reader.read_second(lines, step - 1, first);
+      multiply_quad<0>(first, x, own_chunk, reader.launch());
+      reader.advance();
+      if (2 * step < quads) first = reader.read_first(lines, step);
+      if (2 * step <= quads) multiply_quad<1>(second, x, own_chunk, reader.launch());
+      __syncwarp();
+      ptx::mbarrier_arrive_if(lane_index() == 0, empty);
+    }
+    if (kKeepsPowers) scale_columns(accumulators, __uint_as_float(powers_[0]), __uint_as_float(powers_[1]));
+  }
+
+  // Where in EightRows lies the first chunk that the lane gives to ldmatrix. It is opaque, or ptxas would
+  // work it out again in every step.
+  __device__ __forceinline__ static uint32_t own_chunk() {
+    const uint32_t row = lane_index() % 8;
+    return __shfl_sync(kAllLanes, row * 128 + (lane_index() / 8 ^ row) * 16, lane_index());
+  }
+
+ private:
+  using T = Format::Value;
+
+  // With so few accumulators, it is cheaper for them to be divided by a float32 scale's power of two as well
+  // than for the weights to take it. That changes no bit, unless a sum is near the ends of float32's range.
+  static constexpr bool kKeepsPowers = Format::kHasMantissas && std::is_same_v<T, BFloat16>;
+  static constexpr uint32_t kOne = 0x3F800000U;
+  static constexpr uint32_t kLeastKept = kOne - (28U << 23);
+  static constexpr uint32_t kKeptScales = 32U << 23;
+
+  __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const Launch& launch) {
+    if (!kKeepsPowers) return Format::is_unusual(stored, launch.products[0].format());
+    return stored.scale - kLeastKept >= (launch.keeps_powers ? kKeptScales : 0);
+  }
+
+  template <int kQuad>
+  __device__ __forceinline__ void multiply_quad(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
+                                                const Launch& launch) {
+    const quant::Format& format = launch.products[0].format();
+    if (Format::kMayBeUnusual &&
+        __any_sync(kAllLanes, is_unusual(pieces.scales[0], launch) || is_unusual(pieces.scales[1], launch))) {
+      multiply_octets<kQuad, true>(pieces, x, own_chunk, format);
+    } else {
+      multiply_octets<kQuad, false>(pieces, x, own_chunk, format);
+    }
+  }
+
+  // Returns what the accumulators are to be multiplied by.
+  template <bool kUnusual>
+  __device__ __forceinline__ float move_to(int half, uint32_t scale) {
+    const float ratio = mantissas[half].move_to(scale);
+    if (!kKeepsPowers) return ratio;
+    const uint32_t last = powers_[half];
+    powers_[half] = kUnusual ? kOne : scale & quant::kExponentBits;
+    return ratio * __uint_as_float(last - powers_[half] + kOne);
+  }
+
+  template <int kQuad, bool kUnusual>
+  __device__ __forceinline__ void multiply_octets(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
+                                                  const quant::Format& format) {
+    if constexpr (Format::kHasMantissas && kQuad == 0)
+      scale_columns(accumulators, move_to<kUnusual>(0, pieces.scales[0].scale),
+                    move_to<kUnusual>(1, pieces.scales[1].scale));
+    uint32_t rows[Format::kOctets][4];
+#pragma unroll
+    for (int octet = 0; octet < Format::kOctets; ++octet) {
+      const int fours = Format::kOctets * kQuad + octet;  // of chunks
+      ptx::ldmatrix_x4<false>(rows[octet], x + (own_chunk ^ fours % 2 * 64) + fours / 2 * 1024);
+    }
+#pragma unroll
+    for (int octet = 0; octet < Format::kOctets; ++octet) {
+      uint32_t pairs[2][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (kKeepsPowers && !kUnusual) {
+          Format::convert(pieces.codes[half], octet, pairs[half]);
+        } else {
+          Format::dequantize(pieces.codes[half], octet, pieces.scales[half], format, pairs[half]);
+          if (kUnusual) Format::mend(pieces.codes[half], octet, pieces.scales[half], format, pairs[half]);
+        }
+      }
+      const auto& [low, high] = pairs;
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+        ptx::mma_m16n8k16<T>(accumulators, {low[i], high[i], low[i + 1], high[i + 1]}, rows[octet][i],
+                             rows[octet][i + 1]);
+    }
+  }
+
+  uint32_t powers_[2] = {kOne, kOne};
+};
+
+}  // namespace turnout::gemm::packed::sm90
