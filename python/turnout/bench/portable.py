@@ -1,4 +1,4 @@
-"""The portable kernels on whatever card there is: four products, the six layers' steps, and decoding."""
+"""The portable kernels on any card: four products, the six layers' steps, decoding and packed weights."""
 
 import os
 from dataclasses import replace
@@ -8,6 +8,7 @@ from turnout.bench import peers
 from turnout.bench.decode import DECODE_LAYERS, Batches, weight_copies
 from turnout.bench.gemm import Projection
 from turnout.bench.runner import Bench, suite
+from turnout.bench.serving import Served
 from turnout.bench.training import Step
 from turnout.bench.workloads import group_sizes, routing
 from turnout.torch import experts
@@ -19,6 +20,8 @@ _CUTLASS = {
     ("gpt-oss-20b", "up"): 453,
     ("mixtral", "up"): 424,
 }
+_PACKED_LAYERS = ("qwen3-30b", "gpt-oss-20b", "deepseek-tp8")
+_PACKED_TOKENS = (1, 8, 64, 512)
 
 
 def products(bench: Bench) -> None:
@@ -69,11 +72,25 @@ def decoding(bench: Bench) -> None:
     bench.require("decoding, time / floor, highest", max(table.column("/ floor")), at_most=1.2)
 
 
+def packed_weights(bench: Bench) -> None:
+    formats = ("BF16", "block FP8", "MXFP4", "NVFP4")
+    table = bench.table(
+        "The forward pass on the portable kernels, by format of the weights, µs in a graph", [*formats]
+    )
+    for name in _PACKED_LAYERS[: 1 if bench.tiny else None]:
+        served = [Served.random(bench, name, format) for format in formats]
+        for tokens in _PACKED_TOKENS[: 1 if bench.tiny else None]:
+            table.add(
+                f"{name}, T = {tokens}",
+                *(each.measure(bench, tokens, recipe=False)["plain"] for each in served),
+            )
+
+
 @suite("portable")
 def portable_kernels(bench: Bench) -> None:
     turnout.force_portable()
     try:
-        for part in (products, steps, decoding):
+        for part in (products, steps, decoding, packed_weights):
             part(bench)
     finally:
         turnout.force_portable(os.environ.get("TURNOUT_PORTABLE", "") not in ("", "0"))

@@ -88,11 +88,11 @@ class Served:
         x = normal(count, tokens, layer.hidden, device=device)
         return list(zip(x, ids.int(), chosen.softmax(-1), strict=True))
 
-    def measure(self, bench: Bench, tokens: int) -> dict[str, float]:
+    def measure(self, bench: Bench, tokens: int, *, recipe: bool = True) -> dict[str, float]:
         """Microseconds with "plain" and with "quantized" activations, and the "floor" of reading weights."""
         batches = self.batches(tokens, bench.device)
         forwards = {"plain": self.plain}
-        if self.packed == "block FP8":
+        if recipe and self.packed == "block FP8":
             forwards["quantized"] = partial(self.plain, recipe="fp8_block")
         want = self.reference(*batches[0])
         for name, forward in forwards.items():
