@@ -100,8 +100,10 @@ def test_float32_scales_of_any_size_give_the_bits_of_a_large_batch(gpu):
         torch.randint(8, scales.shape, device=gpu)
     ]
     layer["w_down"] = Quantized.from_state_dict(state)
+    want = experts(**layer, batch_invariant=True)
     few = layer | {name: layer[name][:6] for name in OF_TOKENS}
-    assert torch.equal(assert_each_token_keeps_its_bits(few), experts(**layer, batch_invariant=True)[:6])
+    assert torch.equal(assert_each_token_keeps_its_bits(few), want[:6])
+    assert torch.equal(experts(**layer), want)
 
 
 @pytest.mark.parametrize("weights", SOME)

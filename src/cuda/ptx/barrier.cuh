@@ -99,18 +99,6 @@ __device__ __forceinline__ uint32_t cluster_ctarank() {
   return rank;
 }
 
-// A barrier of the block for `threads` threads, which all learn whether the condition holds for any of them.
-__device__ __forceinline__ bool barrier_any(int id, int threads, bool condition) {
-  uint32_t any;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.aligned.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; "
-      "}"
-      : "=r"(any)
-      : "r"(id), "r"(threads), "r"(uint32_t{condition})
-      : "memory");
-  return any != 0;
-}
-
 // True in one lane of the warp.
 __device__ __forceinline__ bool elect_sync() {
   uint32_t elected;

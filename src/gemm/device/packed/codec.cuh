@@ -50,18 +50,30 @@ class Mantissa {
     return fmaf(__uint_as_float(scale), 0.0F, __uint_as_float(power == 0 ? scale : power));
   }
 
-  __device__ __forceinline__ float value() const { return value_; }
+  // Beside bfloat16 rows, the accumulators may also keep the power of such a scale, which saves a product for
+  // each pair of weights. That changes no bit, unless a sum is near the ends of float32's range.
+  __device__ __forceinline__ static bool is_moderate(uint32_t scale) {
+    return scale - (kOne - (28U << 23)) < 32U << 23;
+  }
+
+  __device__ __forceinline__ float value() const { return value_ * __uint_as_float(power_); }
 
   // Returns what the accumulators are to be multiplied by, before terms with this scale are added.
-  __device__ __forceinline__ float move_to(uint32_t scale) {
+  __device__ __forceinline__ float move_to(uint32_t scale, bool keeps_power = false) {
     const float last = value_;
+    const uint32_t last_power = power_;
     const bool normal = (scale & quant::kExponentBits) != 0;
-    value_ = normal ? __uint_as_float(ptx::select_bits(quant::kExponentBits, 0x3F800000U, scale)) : 1.0F;
-    return last == value_ ? 1.0F : last * ptx::reciprocal(value_);
+    value_ = normal ? __uint_as_float(ptx::select_bits(quant::kExponentBits, kOne, scale)) : 1.0F;
+    power_ = keeps_power ? scale & quant::kExponentBits : kOne;
+    return (last == value_ ? 1.0F : last * ptx::reciprocal(value_)) *
+           __uint_as_float(last_power - power_ + kOne);
   }
 
  private:
+  static constexpr uint32_t kOne = 0x3F800000U;
+
   float value_ = 1.0F;
+  uint32_t power_ = kOne;
 };
 
 // Dequantizing E2M1 takes one product instead of two if it may leave the values this much too small. MXFP4's
@@ -85,6 +97,7 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   using Sizes::kBits, Sizes::kOctets;
   static constexpr int kScalesPerPiece = kFamily == Family::kNvFp4 ? 2 : 1;
   static constexpr bool kHasMantissas = kFamily == Family::kFp8;
+  static constexpr bool kMayKeepPowers = kHasMantissas && kBFloat16;
   static constexpr bool kHasOffset = kFamily == Family::kInt4;
   static constexpr bool kMayBeUnusual = kFamily != Family::kNvFp4 && kFamily != Family::kInt4;
   static constexpr bool kHasSecond =

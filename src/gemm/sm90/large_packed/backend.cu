@@ -71,7 +71,8 @@ Launch describe(const Problem& product, const Matrix& rows) {
                 .elements = w.cols,
                 .steps = ceil_div(dgrad ? lines : w.cols, step_terms(w.format)),
                 .step_terms = step_terms(w.format),
-                .adapter = product.adapter};
+                .adapter = product.adapter,
+                .keeps_powers = !product.batch_invariant};
   Params& params = launch.product;
   params.fixed = dgrad ? lines : w.cols;
   params.split_k = dgrad && parts == 2;

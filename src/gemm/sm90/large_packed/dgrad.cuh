@@ -28,6 +28,7 @@ class DgradLoop {
 
   __device__ __forceinline__ void prepare(int step) {
     if (has_header(step)) header_ = ptx::ld_shared_v2(table().header(sum_.warp / 4));
+    if (Format::kKeepsPowers && has_header(step)) takes_powers_ = __any_sync(kAllLanes, header_.y != 0);
     read<false>(0);
     dequantize<false>(0);
   }
@@ -93,6 +94,15 @@ class DgradLoop {
           Format::template dequantize<kMend>(word, (kBits == 4 ? 2 * fragment : 0) + i % 2,
                                              word_of(layers_[0], eight), word_of(layers_[1], eight));
     }
+    if constexpr (Format::kKeepsPowers) {
+      if (takes_powers_) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          uint32_t& pair = fragments_[i / 4][i % 4];
+          pair = Format::Codec::multiply(pair, word_of(layers_[0], 2 * run_of_chunk + i / 2 % 2));
+        }
+      }
+    }
     ptx::pin(fragments_[0]);
     ptx::pin(fragments_[1]);
   }
@@ -142,6 +152,7 @@ class DgradLoop {
   uint4 layers_[2] = {};
   uint32_t fragments_[2][4];  // of the next run
   uint2 header_{};
+  bool takes_powers_ = false;
   bool is_first_ = true;
   float factor_ = 1;
   uint32_t last_factor_ = bit_cast<uint32_t>(1.0F);  // as the table gave it
@@ -149,7 +160,7 @@ class DgradLoop {
 
 template <typename T>
 struct Dgrad {
-  // The table leaves no difference between MXFP4 and NVFP4, nor between MXFP8 and FP8 in blocks.
+  // The table leaves no difference between MXFP4 and NVFP4.
   template <int kCount>
   __device__ __forceinline__ static void add_up(const Sum<kCount>& sum) {
     using packed::Codec, quant::Family;
@@ -163,6 +174,9 @@ struct Dgrad {
     if (has_4_bits(sum.launch)) return run<NibbleCodec<Codec<Family::kMxFp4, T>>>(sum);
     if (has_line_scales(format))
       return format.e5m2 ? run<ByteCodec<T, true, true>>(sum) : run<ByteCodec<T, false, true>>(sum);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (keeps_powers<Codec<Family::kFp8, T>>(format)) return run<ByteCodec<T, false, false, true>>(sum);
+    }
     format.e5m2 ? run<ByteCodec<T, true, false>>(sum) : run<ByteCodec<T, false, false>>(sum);
   }
 

@@ -6,8 +6,9 @@
 namespace turnout::gemm::sm90::large_packed {
 
 // 8-bit codes, where a word has two columns of two lines. With kScalesLines each line has a float32 scale,
-// which the accumulators cannot take, so a weight is rounded under it.
-template <typename T, bool kE5m2, bool kScalesLines>
+// which the accumulators cannot take, so a weight is rounded under it. With kKeeps, a weight takes its
+// multiplier only in an unusual step.
+template <typename T, bool kE5m2, bool kScalesLines, bool kKeeps = false>
 struct ByteCodec : packed::Sizes<8> {
   using Value = T;
   using Codec = packed::Codec<quant::Family::kMxFp8, T>;
@@ -15,6 +16,7 @@ struct ByteCodec : packed::Sizes<8> {
   static constexpr bool kHasFactors = !kScalesLines;
   static constexpr bool kHasSecondLayer = kScalesLines || Codec::kHasSecond;
   static constexpr bool kMayBeUnusual = false;
+  static constexpr bool kKeepsPowers = kKeeps;
 
   // `first` and `second` are from the table's two layers.
   template <bool kMend>
@@ -24,9 +26,9 @@ struct ByteCodec : packed::Sizes<8> {
       return cuda::pack_pair<T>(value(word, 0, column) * __uint_as_float(first),
                                 value(word, 1, column) * __uint_as_float(second));
     } else if constexpr (Codec::kBFloat16) {
-      return Codec::multiply(__byte_perm(__float_as_uint(value(word, 0, column)),
-                                         __float_as_uint(value(word, 1, column)), 0x7632),
-                             first);
+      const uint32_t pair = __byte_perm(__float_as_uint(value(word, 0, column)),
+                                        __float_as_uint(value(word, 1, column)), 0x7632);
+      return kKeeps ? pair : Codec::multiply(pair, first);
     } else {
       return Codec::multiply(Codec::multiply(halves(__byte_perm(word, 0, 0x3120), column), first), second);
     }
@@ -50,6 +52,7 @@ struct NibbleCodec : packed::Sizes<4> {
   static constexpr bool kHasFactors = !Codec::kHasOffset;
   static constexpr bool kHasSecondLayer = Codec::kHasOffset;
   static constexpr bool kMayBeUnusual = Codec::kMayBeUnusual;
+  static constexpr bool kKeepsPowers = false;
 
   template <bool kMend>
   __device__ __forceinline__ static uint32_t dequantize(uint32_t word, int column, uint32_t first,

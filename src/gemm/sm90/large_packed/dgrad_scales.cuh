@@ -12,6 +12,12 @@ __device__ __forceinline__ bool has_line_scales(const quant::Format& format) {
   return format.blocking == quant::Blocking::kRow;
 }
 
+// Whether a step leaves a moderate scale to the accumulators whole.
+template <typename Format>
+__device__ __forceinline__ bool keeps_powers(const quant::Format& format) {
+  return Format::kMayKeepPowers && format.has_float_scales() && !format.e5m2;
+}
+
 // For each *chunk* of 32 lines it has two *layers* of 32 cells. Cell 4w + q is for the lanes 4g + q of
 // consumer warp w, and its word i for lines 8i + 2q and 8i + 2q + 1. The first layer holds the multipliers,
 // and the second whatever else a format has.
@@ -23,7 +29,7 @@ struct TermTable {
   uint32_t address;
 
   // Of a warpgroup: the float32 that its weights are still to be multiplied by, and then 16 bits from each
-  // writer of MXFP4, for whether any are unusual.
+  // writer of MXFP4, for whether any are unusual. FP8 has there whether its weights take the scale's power.
   __device__ __forceinline__ uint32_t header(int warpgroup) const { return address + 8 * warpgroup; }
   __device__ __forceinline__ uint32_t cell(int chunk, int index) const {
     return address + 16 + chunk * 2 * kLayerBytes + 16 * index;
@@ -185,7 +191,9 @@ class TermWriter {
     } else if (Format::kBits == 4 || Format::kHasSecond) {
       write_halves(1, [&](const Scales& own) { return second_layer(own); });
     }
-    write_header(table, factor(loaded[0][0]), unusual);
+    if (Format::kMayKeepPowers)
+      unusual = !keeps_powers<Format>(format()) || !packed::Mantissa::is_moderate(loaded[0][0].scale);
+    write_header(table, factor(loaded[0][0], Format::kMayKeepPowers && !unusual), unusual);
   }
 
   __device__ __forceinline__ uint32_t second_layer(const Scales& stored) const {
@@ -196,9 +204,9 @@ class TermWriter {
                               : terms.offset;
   }
 
-  __device__ __forceinline__ float factor(const Scales& stored) const {
+  __device__ __forceinline__ float factor(const Scales& stored, bool keeps_power) const {
     packed::Mantissa mantissa;
-    if (Format::kHasMantissas) mantissa.move_to(stored.scale);
+    if (Format::kHasMantissas) mantissa.move_to(stored.scale, keeps_power);
     return Format::kShortfall * (kHasGlobal ? launch_.scales[part_].factor_of(global_) : mantissa.value());
   }
 
@@ -206,6 +214,7 @@ class TermWriter {
     if (lane_index() % 16 != 0) return;
     const uint32_t header = table.header(lane_index() / 16);
     if (kWholeSteps || warp_ == 0) ptx::st_shared_f32(header, factor);
+    if (Format::kMayKeepPowers) ptx::st_shared<uint32_t>(header + 4, unusual);
     if (!kWholeSteps) ptx::st_shared<uint16_t>(header + 4 + 2 * warp_, unusual);
   }
 

@@ -75,6 +75,8 @@ class FpropLoop {
   }
 
  private:
+  static constexpr bool kKeepsPowers = Format::kMayKeepPowers && !kE5m2;
+
   // Lane 4g + i looks after the float32 scales of line g + 8i.
   template <typename Value>
   __device__ __forceinline__ static Value of_line(Value value, int i) {
@@ -85,7 +87,9 @@ class FpropLoop {
     const uint32_t scale =
         ptx::ld_shared<uint32_t>(sum_.stages.scales() + 4 * (sum_.warp * kWarpSize + lane_index()));
     const packed::Terms terms = Format::terms_of({scale}, format_, 0);
-    const float ratio = mantissa_.move_to(scale);
+    if (kKeepsPowers)
+      unusual_ = !__all_sync(kAllLanes, sum_.launch.keeps_powers & packed::Mantissa::is_moderate(scale));
+    const float ratio = mantissa_.move_to(scale, kKeepsPowers && !unusual_);
     rescales_ = __any_sync(kAllLanes, ratio != 1 && step > 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -113,6 +117,8 @@ class FpropLoop {
       const uint4& piece = pieces_[line];
       if constexpr (Format::kBits == 4) {
         Format::dequantize(piece, octet, scales_[line], format_, pairs_[i]);
+      } else if constexpr (kKeepsPowers) {
+        Format::convert(piece, octet, pairs_[i]);
       } else {  // Mending is at most one product here, which costs no more than asking whether to.
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
@@ -122,9 +128,18 @@ class FpropLoop {
         }
       }
     }
+    if (unusual_) {
 #pragma unroll
-    for (int i = 0; i < 2 && unusual_; ++i)
-      Format::mend(pieces_[batch % 2 * 2 + i], octet, scales_[batch % 2 * 2 + i], format_, pairs_[i]);
+      for (int i = 0; i < 2; ++i) {
+        const int line = batch % 2 * 2 + i;
+        if constexpr (kKeepsPowers) {
+#pragma unroll
+          for (uint32_t& pair : pairs_[i]) pair = Format::multiply(pair, terms_[line].multiplier);
+        } else {
+          Format::mend(pieces_[line], octet, scales_[line], format_, pairs_[i]);
+        }
+      }
+    }
     ptx::pin(pairs_[0]);
     ptx::pin(pairs_[1]);
   }

@@ -25,6 +25,7 @@ struct Launch {
   int32_t steps;           // of a part
   int32_t step_terms;
   Segment adapter;
+  bool keeps_powers;  // as packed::Mantissa says, in an fprop
 
   __device__ __forceinline__ int summed_parts() const { return product.split_k ? 2 : 1; }
   __device__ __forceinline__ const quant::Format& format() const { return scales[0].format; }

@@ -27,7 +27,6 @@ struct LowSum {
       __syncwarp();
       ptx::mbarrier_arrive_if(lane_index() == 0, empty);
     }
-    if (kKeepsPowers) scale_columns(accumulators, __uint_as_float(powers_[0]), __uint_as_float(powers_[1]));
   }
 
   // Where in EightRows lies the first chunk that the lane gives to ldmatrix. It is opaque, or ptxas would
@@ -40,16 +39,11 @@ struct LowSum {
  private:
   using T = Format::Value;
 
-  // With so few accumulators, it is cheaper for them to be divided by a float32 scale's power of two as well
-  // than for the weights to take it. That changes no bit, unless a sum is near the ends of float32's range.
-  static constexpr bool kKeepsPowers = Format::kHasMantissas && std::is_same_v<T, BFloat16>;
-  static constexpr uint32_t kOne = 0x3F800000U;
-  static constexpr uint32_t kLeastKept = kOne - (28U << 23);
-  static constexpr uint32_t kKeptScales = 32U << 23;
+  static constexpr bool kKeepsPowers = Format::kMayKeepPowers;
 
   __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const Launch& launch) {
     if (!kKeepsPowers) return Format::is_unusual(stored, launch.products[0].format());
-    return stored.scale - kLeastKept >= (launch.keeps_powers ? kKeptScales : 0);
+    return !(launch.keeps_powers & Mantissa::is_moderate(stored.scale));
   }
 
   template <int kQuad>
@@ -64,22 +58,12 @@ struct LowSum {
     }
   }
 
-  // Returns what the accumulators are to be multiplied by.
-  template <bool kUnusual>
-  __device__ __forceinline__ float move_to(int half, uint32_t scale) {
-    const float ratio = mantissas[half].move_to(scale);
-    if (!kKeepsPowers) return ratio;
-    const uint32_t last = powers_[half];
-    powers_[half] = kUnusual ? kOne : scale & quant::kExponentBits;
-    return ratio * __uint_as_float(last - powers_[half] + kOne);
-  }
-
   template <int kQuad, bool kUnusual>
   __device__ __forceinline__ void multiply_octets(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
                                                   const quant::Format& format) {
     if constexpr (Format::kHasMantissas && kQuad == 0)
-      scale_columns(accumulators, move_to<kUnusual>(0, pieces.scales[0].scale),
-                    move_to<kUnusual>(1, pieces.scales[1].scale));
+      scale_columns(accumulators, mantissas[0].move_to(pieces.scales[0].scale, kKeepsPowers && !kUnusual),
+                    mantissas[1].move_to(pieces.scales[1].scale, kKeepsPowers && !kUnusual));
     uint32_t rows[Format::kOctets][4];
 #pragma unroll
     for (int octet = 0; octet < Format::kOctets; ++octet) {
@@ -105,8 +89,6 @@ struct LowSum {
                              rows[octet][i + 1]);
     }
   }
-
-  uint32_t powers_[2] = {kOne, kOne};
 };
 
 }  // namespace turnout::gemm::packed::sm90

@@ -25,7 +25,7 @@ struct Launch {
   bool whole_lines[2];
   int32_t run_lengths[2];  // how many tiles, side by side, a block draws at once
   bool rounds_rows[2];
-  bool keeps_powers;  // low_sum.cuh may
+  bool keeps_powers;  // as Mantissa says, in low tiles
   int32_t product_count;
   int32_t tile_rows;
   int32_t stages;
