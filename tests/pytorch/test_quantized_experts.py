@@ -92,10 +92,11 @@ def test_options(device, format, options):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("format", ["nvfp4", "fp8 128x128"])
-def test_other_types_take_weights_dequantized_to_them(device, dtype, format, request):
-    if dtype == torch.float16 and request.node.callspec.params["device"] == "hopper":
-        pytest.skip("there the weights enter exactly, as test_large_packed.py checks")
+def test_other_types_take_weights_dequantized_to_them(device, dtype, format):
     layer, _, quantized = frozen_layer(device, in_format(format), dtype)
+    if dtype == torch.float16 and device.type == "cuda":  # The weights stay packed, and enter exactly.
+        check(layer, quantized)
+        return
     got = differentiate(experts, layer, layer["x"], **quantized)
     want = differentiate(experts, layer, layer["x"], **each_weight(lambda w: w.dequantize(dtype), quantized))
     assert [name for name in got if not torch.equal(got[name], want[name])] == []

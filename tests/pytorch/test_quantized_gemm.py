@@ -46,18 +46,21 @@ def operands(shape, device, dtype=BF16):
     )
 
 
-def check_both_passes(x, w, sizes, device_sizes, is_exact=False):
+def check_both_passes(x, w, sizes, device_sizes, exact_passes=()):
     x = x.requires_grad_()
     bias = torch.randn(len(sizes), w.shape[2], device=x.device, requires_grad=True)
     out = grouped_gemm(x, w, device_sizes, bias=bias, out_dtype=FP32)
-    values = exact(w) if is_exact or x.dtype == BF16 else w.dequantize(x.dtype).double()
+    values, transposed = (
+        exact(w) if name in exact_passes or x.dtype == BF16 else w.dequantize(x.dtype).double()
+        for name in ("fprop", "dgrad")
+    )
     ones = x.new_ones((len(x), 1), dtype=torch.float64)
     assert_close(
         out, grouped_product(x.double(), values, sizes) + grouped_product(ones, bias.double()[:, None], sizes)
     )
     grad = torch.randn_like(out).to(x.dtype).float()
     grad_x, grad_bias = torch.autograd.grad(out, (x, bias), grad)
-    assert_close(grad_x, grouped_product(grad.double(), values.mT, sizes))
+    assert_close(grad_x, grouped_product(grad.double(), transposed.mT, sizes))
     assert_close(grad_bias, torch.stack([rows.sum(0) for rows in grad.double()[: sum(sizes)].split(sizes)]))
 
 
@@ -82,8 +85,9 @@ def test_checkpoint_scales(device, shape, kind, runs):
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8 128x128"])
 def test_other_types_take_weights_dequantized_to_them(device, dtype, format, request):
     x, w, sizes, device_sizes = operands("few rows", device, dtype)
-    is_exact = dtype == torch.float16 and request.node.callspec.params["device"] == "hopper"
-    check_both_passes(x, quantize_weight(w, **FORMATS[format]), sizes, device_sizes, is_exact)
+    packed_in = {"cpu": (), "portable": ("fprop",), "hopper": ("fprop", "dgrad")}
+    exact_passes = packed_in[request.node.callspec.params["device"]] if dtype == torch.float16 else ()
+    check_both_passes(x, quantize_weight(w, **FORMATS[format]), sizes, device_sizes, exact_passes)
 
 
 @pytest.mark.parametrize("shape", ["few rows, odd", "many rows"])
