@@ -213,8 +213,8 @@ def quantized_operands(device):
     layer |= {name: quantize_weight(layer[name], **FORMATS["fp8 128x128"]) for name in ("w_up", "w_down")}
     assert relative_error(experts(**layer, recipe="fp8_block"), experts(**layer).double()) < 0.1
     for options, dtype, rows in itertools.product(WEIGHT_FORMATS.values(), HALVES, [5, 90]):
-        w = quantize_weight(torch.randn(2, 256, 136, device=device).to(dtype), **options)
-        x, sizes = torch.randn(2 * rows, 256, device=device).to(dtype).requires_grad_(), [rows, rows]
+        w = quantize_weight(torch.randn(2, 640, 136, device=device).to(dtype), **options)
+        x, sizes = torch.randn(2 * rows, 640, device=device).to(dtype).requires_grad_(), [rows, rows]
         out = grouped_gemm(x, w, torch.tensor(sizes, device=device))
         assert_close(out, grouped_product(x.double(), exact(w), sizes), roundings=2)
         grad_x = torch.autograd.grad(out, x, out)[0]

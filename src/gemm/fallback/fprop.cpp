@@ -1,7 +1,6 @@
 // An fprop or a dgrad is rewritten by the first of these that applies:
 //
 //   in turn       a product and its `next` run one after the other.
-//   rounded       rows that are to be rounded go to scratch.
 //   FP8           both operands are FP8 in blocks along the sum: their codes go on, with tables of scales.
 //   dequantized   codes times 8-bit scales, which bfloat16 holds exactly, go to scratch, the weights a batch
 //                 of groups at a time. Float32 scales go on beside them. Beside float16 or float32, and in
@@ -206,15 +205,6 @@ void multiply_dequantized(Stage stage, Problem product) {
   store_then_finish(stage, product, multiply_in_batches);
 }
 
-void multiply_rounded(Stage stage, Problem product) {
-  const Matrix& rows = product.a.matrix();
-  const RoundRows work{rows, stage.take_matrix(rows.dtype, rows.rows, rows.cols)};
-  stage.for_each(work.items(), work);
-  product.a.data.first = work.out;
-  product.rounds_rows = false;
-  gemm::run(stage, product);
-}
-
 // Quantized operands are not needed for sums of no terms.
 void multiply_nothing(Stage stage, Problem product) {
   const DType dtype = product.a.dtype();
@@ -265,7 +255,7 @@ void run_fprop_or_dgrad(Stage stage, const Problem& product) {
     return store_then_finish(stage, product, gemm::run);
   }
   if (product.groups.count == 0 || product.a.matrix().cols == 0) return multiply_nothing(stage, product);
-  if (product.rounds_rows) return multiply_rounded(stage, product);
+  if (product.rounds_rows) fail(TURNOUT_INTERNAL_ERROR, "no backend rounds these rows");
   const auto is_fp8 = [](const Operand& operand) {
     return operand.quantized != nullptr && operand.quantized->format.has_float_scales();
   };

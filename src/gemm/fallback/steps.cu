@@ -11,6 +11,5 @@ template void for_each_item_gpu(void*, int64_t, const gemm::TabulateRowScales&);
 template void for_each_item_gpu(void*, int64_t, const gemm::TabulateWeightScales&);
 template void for_each_item_gpu(void*, int64_t, const gemm::PadGroups&);
 template void for_each_item_gpu(void*, int64_t, const gemm::CopyStack&);
-template void for_each_item_gpu(void*, int64_t, const gemm::RoundRows&);
 
 }  // namespace turnout

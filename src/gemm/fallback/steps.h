@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "gemm/problem.h"
-#include "gemm/rounding.h"
 #include "quant/decoder.h"
 
 namespace turnout::gemm {
@@ -209,28 +208,6 @@ struct CopyStack {
     if (count == length() && source.rows_aligned() && target.rows_aligned())
       return quant::store_aligned(target.data, quant::load_aligned<quant::Words<16>>(source.data));
     for (int64_t i = 0; i < count; ++i) target.store_float(0, i, source.load_float(0, i));
-  }
-};
-
-// Problem::rounds_rows, for each block of each row.
-struct RoundRows {
-  Matrix x;
-  Matrix out;
-
-  int64_t items() const { return x.rows * ceil_div<int64_t>(x.cols, kScaleBlock); }
-
-  TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t row = item % x.rows;
-    const int64_t first = item / x.rows * kScaleBlock;
-    const int64_t end = min_of(first + kScaleBlock, x.cols);
-    float amax = 0;
-    for (int64_t i = first; i < end; ++i) amax = quant::update_amax(amax, x.load_float(row, i));
-    const BlockRounding rounding(amax);
-    for (int64_t i = first; i < end; ++i) {
-      float pair[2] = {x.load_float(row, i), 0};
-      rounding.round(pair[0], pair[1]);
-      out.store_float(row, i, pair[0]);
-    }
   }
 };
 

@@ -145,7 +145,7 @@ class ScaleReader {
                        bytes_of(weight, kind, lane_index() % 4 * Format::kPieceElements);
       if (kMayBeSkewed && skewed)
         skews_[kind] = ScaleCopier<Table, 1>::skew_of(places, group) + places.of_line(line);
-      if (!kSkewChanges) offsets_[kind] += skews_[kind] & 3;
+      if (!skew_changes(kind)) offsets_[kind] += skews_[kind] & 3;
     }
   }
 
@@ -153,8 +153,9 @@ class ScaleReader {
   __device__ __forceinline__ StoredScales read(const WeightScales& weight, uint32_t table, int step, int quad,
                                                int lines = 0) const {
     const auto address = [&](int kind) {
-      const int skew =
-          kSkewChanges && skewed_ ? (skews_[kind] + bytes_of(weight, kind, step * kStepElements)) & 3 : 0;
+      const int skew = skew_changes(kind) && skewed_
+                           ? (skews_[kind] + bytes_of(weight, kind, step * kStepElements)) & 3
+                           : 0;
       return table + offsets_[kind] + skew + bytes_of(weight, kind, quad * Format::kQuadElements) +
              lines * Table::kLineBytes;
     };
@@ -174,7 +175,12 @@ class ScaleReader {
   static constexpr Family kFamily = Format::kFamily;
   static constexpr int kKinds = Format::kHasOffset ? 2 : 1;
   static constexpr bool kMayBeSkewed = kFamily != Family::kFp8 && kFamily != Family::kNvFp4;
-  static constexpr bool kSkewChanges = kFamily == Family::kInt4 || (kMayBeSkewed && kStepElements % 128 != 0);
+
+  // Unless every step has whole words. INT4's longest block has a scale of two bytes and a zero point of one.
+  __device__ __forceinline__ static constexpr bool skew_changes(int kind) {
+    if (kFamily == Family::kInt4) return kind == 1 || kStepElements % 256 != 0;
+    return kMayBeSkewed && kStepElements % 128 != 0;
+  }
 
   // Of the scales before an element's.
   __device__ __forceinline__ static int bytes_of(const WeightScales& weight, int kind, uint32_t element) {

@@ -13,6 +13,8 @@ namespace {
 // Of shared memory, for a block that has an SM to itself and for one that shares it.
 constexpr int kWholeBytes = 227 * 1024;
 constexpr int kHalfBytes = 113 * 1024;
+// This leaves more of L1 to the scales, which pass through it.
+constexpr int kBytesBesideL1 = 195 * 1024;
 
 int steps_of(const Problem& product) {
   return ceil_div(product.b.quantized->format.code_bytes(product.b.quantized->cols), kStepBytes);
@@ -124,7 +126,9 @@ void run(void* stream, const Problem& first) {
   // Holding tiles hides the tile counter's latency behind short ones, but would leave some blocks none of a
   // few.
   launch.tiles_ahead = static_cast<int>(clamp<int64_t>(tiles / blocks, 2, kMaxTilesAhead));
-  launch_blocks(stream, first, launch, blocks, shares ? kHalfBytes : kWholeBytes, kMaxStages);
+  const bool has_many_scales = launch.products[0].halves[0].scales.scales.step_bytes >= 16;
+  const int own_bytes = has_many_scales && launch.tile_rows < kMostTileRows ? kBytesBesideL1 : kWholeBytes;
+  launch_blocks(stream, first, launch, blocks, shares ? kHalfBytes : own_bytes, kMaxStages);
 }
 
 // Blocks with long runs would leave the work uneven, which the tile counter does not.

@@ -39,31 +39,31 @@ struct LowSum {
  private:
   using T = Format::Value;
 
-  static constexpr bool kKeepsPowers = Format::kMayKeepPowers;
-
-  __device__ __forceinline__ static bool is_unusual(const StoredScales& stored, const Launch& launch) {
-    if (!kKeepsPowers) return Format::is_unusual(stored, launch.products[0].format());
-    return !(launch.keeps_powers & Mantissa::is_moderate(stored.scale));
-  }
+  // What is done to the codes.
+  enum class Way : uint8_t { kConvert, kDequantize, kMend };
 
   template <int kQuad>
   __device__ __forceinline__ void multiply_quad(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
                                                 const Launch& launch) {
     const quant::Format& format = launch.products[0].format();
-    if (Format::kMayBeUnusual &&
-        __any_sync(kAllLanes, is_unusual(pieces.scales[0], launch) || is_unusual(pieces.scales[1], launch))) {
-      multiply_octets<kQuad, true>(pieces, x, own_chunk, format);
-    } else {
-      multiply_octets<kQuad, false>(pieces, x, own_chunk, format);
+    const auto& [low, high] = pieces.scales;
+    if constexpr (Format::kMayKeepPowers) {
+      if (__all_sync(kAllLanes, launch.keeps_powers & Mantissa::is_moderate(low.scale) &
+                                    Mantissa::is_moderate(high.scale)))
+        return multiply_octets<kQuad, Way::kConvert>(pieces, x, own_chunk, format);
     }
+    if (Format::kMayBeUnusual &&
+        __any_sync(kAllLanes, Format::is_unusual(low, format) || Format::is_unusual(high, format)))
+      return multiply_octets<kQuad, Way::kMend>(pieces, x, own_chunk, format);
+    multiply_octets<kQuad, Way::kDequantize>(pieces, x, own_chunk, format);
   }
 
-  template <int kQuad, bool kUnusual>
+  template <int kQuad, Way kWay>
   __device__ __forceinline__ void multiply_octets(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
                                                   const quant::Format& format) {
     if constexpr (Format::kHasMantissas && kQuad == 0)
-      scale_columns(accumulators, mantissas[0].move_to(pieces.scales[0].scale, kKeepsPowers && !kUnusual),
-                    mantissas[1].move_to(pieces.scales[1].scale, kKeepsPowers && !kUnusual));
+      scale_columns(accumulators, mantissas[0].move_to(pieces.scales[0].scale, kWay == Way::kConvert),
+                    mantissas[1].move_to(pieces.scales[1].scale, kWay == Way::kConvert));
     uint32_t rows[Format::kOctets][4];
 #pragma unroll
     for (int octet = 0; octet < Format::kOctets; ++octet) {
@@ -75,11 +75,12 @@ struct LowSum {
       uint32_t pairs[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if constexpr (kKeepsPowers && !kUnusual) {
+        if constexpr (kWay == Way::kConvert) {
           Format::convert(pieces.codes[half], octet, pairs[half]);
         } else {
           Format::dequantize(pieces.codes[half], octet, pieces.scales[half], format, pairs[half]);
-          if (kUnusual) Format::mend(pieces.codes[half], octet, pieces.scales[half], format, pairs[half]);
+          if (kWay == Way::kMend)
+            Format::mend(pieces.codes[half], octet, pieces.scales[half], format, pairs[half]);
         }
       }
       const auto& [low, high] = pairs;
