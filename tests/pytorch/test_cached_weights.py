@@ -150,6 +150,43 @@ def test_an_alias_from_data_is_followed(made, way):
         assert torch.equal(after, layer(x))
 
 
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "derive", [torch.detach, lambda t: t.view(torch.int16), lambda t: torch.nn.Parameter(t, False)]
+)
+def test_a_tensor_that_outlives_its_alias_is_followed(derive, inference):
+    layer, x = module()
+    with torch.no_grad():
+        with cached_weights():
+            layer(x)
+            with torch.inference_mode(inference):
+                alias = layer.up_weight.data
+            derived = derive(alias)
+            del alias
+            before = layer(x)
+            derived[:, 7, 3] = 5
+            after = layer(x)
+        assert not torch.equal(after, before)
+        assert torch.equal(after, layer(x))
+
+
+def test_another_base_keeps_its_own_data():
+    assigned = []
+
+    class Wrapped(torch.Tensor):
+        data = property(lambda self: "its own", lambda self, value: assigned.append(value))
+
+    class Both(torch.nn.Parameter, Wrapped):
+        pass
+
+    layer, x = module()
+    with cached_weights():
+        layer(x)
+    both = Both(torch.ones(1))
+    both.data = 3
+    assert (both.data, assigned) == ("its own", [3])
+
+
 def test_samples_notice_a_step_that_pytorch_does_not_record():
     layer, x = module()
     bits = layer.down_weight.detach().view(torch.int16).numpy()

@@ -3,6 +3,7 @@
 `torch.nn.Parameter` gets a property for that, once something is watched. It returns what PyTorch's own does.
 """
 
+import collections
 import functools
 import weakref
 from typing import Any
@@ -13,6 +14,8 @@ from torch.nn import Parameter
 
 from turnout.torch import _private
 
+_LATEST = 16
+
 
 class _Aliases:
     """Those that `.data` has made of one storage."""
@@ -20,6 +23,16 @@ class _Aliases:
     def __init__(self) -> None:
         self.made = 0
         self.alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # For what outlives an alias, as its `detach()` does. Nothing tells when that has gone too.
+        self.latest: collections.deque[Tensor] = collections.deque(maxlen=_LATEST)
+
+    def add(self, alias: Tensor) -> None:
+        self.made += 1
+        self.alive[self.made] = alias
+        with _private.disable_current_modes(), torch.inference_mode(False):
+            follower = alias.detach()  # It keeps the alias's version, but not its memory.
+            follower.data = alias.new_empty(0)
+        self.latest.append(follower)
 
 
 _watched: "weakref.WeakKeyDictionary[UntypedStorage, _Aliases]" = weakref.WeakKeyDictionary()
@@ -27,18 +40,22 @@ _watched: "weakref.WeakKeyDictionary[UntypedStorage, _Aliases]" = weakref.WeakKe
 
 @functools.cache
 def _intercept() -> None:
-    inherited: Any = Parameter.data
+    def inherited(parameter: Parameter) -> Any:
+        """A subclass may have another base that defines it."""
+        return super(Parameter, type(parameter)).data
 
     def get(parameter: Parameter) -> Tensor:
-        alias: Tensor = inherited.__get__(parameter)
+        alias: Tensor = super(Parameter, parameter).data
         if torch.compiler.is_compiling() or type(alias) is not Tensor or not _private.has_storage(alias):
             return alias
         if (aliases := _watched.get(alias.untyped_storage())) is not None:
-            aliases.made += 1
-            aliases.alive[aliases.made] = alias
+            aliases.add(alias)
         return alias
 
-    Parameter.data = property(get, inherited.__set__, doc=inherited.__doc__)  # type: ignore[assignment]
+    def assign(parameter: Parameter, value: Tensor) -> None:
+        inherited(parameter).__set__(parameter, value)
+
+    Parameter.data = property(get, assign, doc=Tensor.data.__doc__)  # type: ignore[assignment]
 
 
 def stamp_of_aliases(w: Tensor) -> tuple[int, ...]:
@@ -49,5 +66,5 @@ def stamp_of_aliases(w: Tensor) -> tuple[int, ...]:
     _intercept()
     if (aliases := _watched.get(storage := w.untyped_storage())) is None:
         aliases = _watched[storage] = _Aliases()
-    alive = (reference() for reference in aliases.alive.valuerefs())
+    alive = (*(reference() for reference in aliases.alive.valuerefs()), *aliases.latest)
     return aliases.made, *(_private.version_of(alias) for alias in alive if alias is not None)

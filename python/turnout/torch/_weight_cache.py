@@ -122,8 +122,8 @@ def cached_weights() -> Iterator[None]:
 
     Put it around the microbatches of an optimizer step. It serves `experts`, `sorted_experts`, `grouped_gemm`
     and the modules that call them, in all threads, and changes no result. A weight is copied anew after an
-    optimizer's step, a change in place, or any use of its parameter's `.data`. The copies are freed when the
-    outermost block ends. Calls that are compiled, or captured in a CUDA graph, do not use them.
+    optimizer's step, a change in place, or an eager use of its parameter's `.data`. The copies are freed when
+    the outermost block ends. Calls that are compiled, or captured in a CUDA graph, do not use them.
     """
     cache = open_cache() or WeightCache()
     _open.append(cache)
