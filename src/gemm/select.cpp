@@ -31,6 +31,8 @@ constexpr int64_t kMostRoundedRows = 1;
 // Beyond this, one pass through scratch costs less than large tiles' dequantizing for every 128 rows, unless
 // it leaves scales along the sum.
 constexpr int64_t kMostLargeTileRows = 1536;
+// The same for an fprop that does not gather, where large tiles first reorder every row.
+constexpr int64_t kMostReorderedRows = 896;
 // Up to here, the kernels for few rows beat dequantizing the weights into scratch.
 constexpr int64_t kMostPackedRows = 256;
 static_assert(kMostPackedBatchRows <= kMostPackedRows);
@@ -79,7 +81,9 @@ bool large_tiles_beat_scratch(const Problem& product) {
   if (product.b.quantized == nullptr || product.by_recipe) return false;
   const quant::Format& format = product.b.quantized->format;
   const bool rounds_under_scales = product.kind == Kind::kDgrad && format.blocking == quant::Blocking::kRow;
-  return product.batch_invariant || has_at_most(kMostLargeTileRows, product) ||
+  const bool reorders_all = product.kind == Kind::kFprop && !product.a.gathered;
+  return product.batch_invariant ||
+         has_at_most(reorders_all ? kMostReorderedRows : kMostLargeTileRows, product) ||
          (format.has_float_scales() && !rounds_under_scales) || !fallback::can_gather(product);
 }
 

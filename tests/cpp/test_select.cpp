@@ -141,6 +141,11 @@ TEST_P(SelectOnGpu, OnlyHopperHasLargeTilesForPackedWeights) {
   EXPECT_EQ(takes_large_tiles(packed(25)), is_hopper);
   EXPECT_EQ(takes_large_tiles(packed(1536)), is_hopper);
   EXPECT_FALSE(takes_large_tiles(packed(1537)));
+  for (const int rows : {896, 897}) {
+    Problem sorted = packed(rows);
+    sorted.a.gathered = false;
+    EXPECT_EQ(takes_large_tiles(sorted), is_hopper && rows == 896);
+  }
   Problem dgrad = packed(1);
   dgrad.kind = Kind::kDgrad;
   dgrad.b.transposed = dgrad.a.gathered = false;
