@@ -13,8 +13,6 @@ namespace {
 
 constexpr int64_t kElementBytes = 2;
 constexpr int64_t kMaxStrideBytes = int64_t{1} << 32;
-// Coordinates are 32-bit, and a box may start a tile past the last row.
-constexpr int64_t kMaxLength = kRaggedExtent - 1024;
 
 PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
   static void* const function = driver_function("cuTensorMapEncodeTiled");
@@ -49,7 +47,7 @@ TensorMap encode(const Matrix& first, int box_rows, const std::array<int64_t, kR
 
 bool is_mappable(const Matrix& matrix) {
   return size_of(matrix.dtype) == kElementBytes && matrix.rows_aligned() && matrix.rows > 0 &&
-         matrix.cols > 0 && matrix.rows <= kMaxLength && matrix.cols <= kMaxLength &&
+         matrix.cols > 0 && matrix.rows <= kMaxMapLength && matrix.cols <= kMaxMapLength &&
          matrix.row_stride >= matrix.cols && matrix.row_stride * kElementBytes < kMaxStrideBytes;
 }
 

@@ -28,6 +28,8 @@ bool has_whole_lines(const MatrixStack& stack);
 TensorMap map_stack(const MatrixStack& stack, int box_rows = kBoxSide, int box_columns = kBoxSide);
 
 inline constexpr int32_t kRaggedExtent = 1 << 30;
+// Coordinates are 32-bit, and a box may start a tile past the last row.
+inline constexpr int64_t kMaxMapLength = kRaggedExtent - 1024;
 
 // A map that can be cut off at any row, so that the rows after a group read as zero. With B = kRaggedExtent,
 // row r cut off at `end` has the coordinates (column, B - end + r, end, B). The two middle axes both step by

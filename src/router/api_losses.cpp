@@ -121,7 +121,9 @@ void balance_loss(Call& call, const turnout_balance_loss_args& args) {
   results.gradient.expect_shape_of(logits);
   const RealTokens real_tokens(call, has_total_tokens(args) ? Tensor() : mask, sequences);
   const Route route = plan_counting(call, args, logits, mask, own_counts);
-  const bool in_one_pass = call.queue().on_gpu && results.loss && is_tuned(route);
+  // A dense loss numbers its columns in 32 bits.
+  const bool in_one_pass =
+      call.queue().on_gpu && results.loss && is_tuned(route) && sequences * experts <= INT32_MAX;
   float* sums =
       in_one_pass ? call.scratch<float>(max_probability_sums(sequences) * sequences * experts) : nullptr;
   if (!call.ready()) return;

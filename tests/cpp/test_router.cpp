@@ -1,6 +1,7 @@
 // What only a C caller can reach: zeroed fields, outputs left out, and a loss with its gradient in one call.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <string>
 
@@ -69,6 +70,26 @@ TEST(Router, TheFullSoftmaxNeedsItsLogitsBack) {
             TURNOUT_INVALID_VALUE);
   EXPECT_EQ(std::string(turnout_last_error()), "turnout_route_backward: logits is required, got none");
   EXPECT_EQ(gradient.values, Floats(2, 7));
+}
+
+// The one pass is known by its workspace, which holds a sum for each sequence and expert.
+TEST(Router, TheBalanceLossTakesOnePassOnlyWhileItsSumsCanBeNumbered) {
+  constexpr int64_t kExperts = 256;
+  for (const int64_t sequences : {(1 << 23) - 1, 1 << 23}) {
+    std::array shape{sequences, kExperts};
+    const DLTensor logits{nullptr, {kDLCUDA, 0}, 2, {kDLFloat, 32, 1}, shape.data(), nullptr, 0};
+    const DLTensor loss{nullptr, {kDLCUDA, 0}, 0, {kDLFloat, 32, 1}, nullptr, nullptr, 0};
+    const turnout_balance_loss_args args{.struct_size = sizeof(args),
+                                         .logits = &logits,
+                                         .k = 1,
+                                         .num_sequences = sequences,
+                                         .counts = &logits,
+                                         .loss = &loss};
+    size_t bytes = 0;
+    const turnout_context query{.struct_size = sizeof(turnout_context), .query_workspace_bytes = &bytes};
+    ASSERT_EQ(turnout_balance_loss(&args, &query), TURNOUT_OK) << turnout_last_error();
+    EXPECT_EQ(bytes >= sequences * kExperts * sizeof(float), sequences < 1 << 23);
+  }
 }
 
 TEST(Router, SoftplusIsAccurateOverItsRange) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "cuda/tensor_map.h"
 #include "gemm/choices.h"
 #include "gemm/cublaslt/verdict.h"
 #include "gemm/select.h"
@@ -170,6 +171,56 @@ TEST_P(SelectOnGpu, Fp8CodesAreActivatedInAPassOfTheirOwn) {
   EXPECT_EQ(choice(product, card), best);
   product.epilogue.finish = Finish::kActivate;
   EXPECT_EQ(choice(product, card), "fallback");
+}
+
+TEST_P(SelectOnGpu, ScalesThatLieFarApartGoToThePortableKernel) {
+  Problem product = fprop(100, DType::kFloat8E4M3);
+  product.a.gathered = false;
+  product.b.data = product.b.data.transposed();
+  product.b.scales = {stack(DType::kFloat32, kExperts, 2, 2), kScaleBlock, kScaleBlock};
+  product.out.data.first.dtype = DType::kBFloat16;
+  int64_t& stride = product.b.scales.values.first.row_stride;
+  stride = UINT32_MAX;
+  EXPECT_EQ(choice(product, card), best);
+  ++stride;
+  EXPECT_EQ(choice(product, card), "portable");
+}
+
+TEST_P(SelectOnGpu, SwizzledScalesCountWithTheirPadding) {
+  constexpr int kLines = 64;
+  for (const int cols : {(1 << 24) - 512, 1 << 24}) {
+    quant::QuantizedTensor weight = kMxFp4;
+    weight.rows = kLines;
+    weight.cols = cols;
+    weight.swizzled = true;
+    weight.row.codes = stack(DType::kUInt8, kExperts, kLines, cols / 2);
+    weight.row.scales = stack(DType::kUInt8, kExperts, 2 * kLines, cols / 32);
+    Problem product = fprop(1, DType::kBFloat16, cols, kLines);
+    product.b.quantized = &weight;
+    product.b.transposed = true;
+    EXPECT_EQ(choice(product, card), cols < 1 << 24 ? best : "portable");
+  }
+}
+
+TEST_P(SelectOnGpu, HopperGathersOnlyAsManyRowsAsItCanNumber) {
+  for (Problem product : {fprop(100), packed(100)}) {
+    product.batch_invariant = true;
+    product.groups.rows = cuda::kMaxMapLength;
+    EXPECT_EQ(choice(product, card), best);
+    ++product.groups.rows;
+    EXPECT_EQ(choice(product, card), "portable");
+  }
+}
+
+TEST_P(SelectOnGpu, HopperGathersCodesFromAtMost64GiB) {
+  Problem product = fprop(100, DType::kFloat8E4M3);
+  product.b.data = product.b.data.transposed();
+  product.epilogue.finish = Finish::kActivate;
+  Matrix& tokens = product.a.data.first;
+  tokens.rows = (int64_t{64} << 30) / kWidth;
+  EXPECT_NE(choice(product, card), "hopper");
+  --tokens.rows;
+  EXPECT_EQ(choice(product, card) == "hopper", is_hopper);
 }
 
 TEST_P(SelectOnGpu, CublasLtTakesLargeBatchesOnABlackwellThatPassedItsTrial) {

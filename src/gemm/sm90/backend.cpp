@@ -133,6 +133,7 @@ Params describe_epilogue(const Problem& product, int32_t n) {
 
 bool takes(const Problem& product) {
   if (product.kind == Kind::kBgrad || product.kind == Kind::kEpilogue) return false;
+  if (!can_number_rows(product.groups)) return false;
   if (product.b.quantized != nullptr) return packed::sm90::takes(product);
   if (product.next != nullptr) return takes_with_next(product);
   if (product.scales_steps()) return takes_scaled(product);

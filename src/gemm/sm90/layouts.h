@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/tensor_map.h"
+#include "gemm/groups.h"
 
 namespace turnout::gemm::sm90 {
 
@@ -12,6 +13,9 @@ inline bool is_vectorizable(const Matrix& matrix) {
 }
 
 inline bool can_read_rows(const Matrix& x) { return cuda::is_mappable(x) && x.cols % kVector == 0; }
+
+// Gathered rows have no tensor map to bound them, yet are numbered as its rows are.
+inline bool can_number_rows(const GroupTable& groups) { return groups.rows <= cuda::kMaxMapLength; }
 
 inline bool can_store(const Matrix& out, DType operands) {
   return (out.dtype == operands || out.dtype == DType::kFloat32) && is_vectorizable(out);

@@ -37,6 +37,12 @@ bool holds_for_whole_steps(const Scales& scales, const Matrix& a) {
          scales.depth_run % (is_fp8(a) ? 2 * kTileK : kTileK) == 0;
 }
 
+// The loader keeps the place of a line's scale in 32 bits.
+bool can_reach(const Scales& scales) {
+  const Matrix& values = scales.values.first;
+  return !scales || (values.rows - 1) * values.row_stride <= UINT32_MAX;
+}
+
 bool differs_within_boxes(const Scales& scales, int64_t columns) {
   return scales.values && scales.values.first.row_stride != 0 && scales.line_run < columns &&
          scales.line_run % cuda::kBoxSide != 0;
@@ -104,9 +110,11 @@ bool has_paired_gates(const Problem& product) {
 // The fused FP8 layer's own operands and results are aligned, and have a scale for each step.
 bool takes_quantizing(const Problem& product) {
   const bool can_pair = !has_paired_gates(product) || product.output_width() % cuda::kBoxSide == 0;
-  return can_pair && product.b.dtype() == DType::kFloat8E4M3 && is_k_major(product.b.data) &&
-         cuda::is_mappable(as_loaded(product.a.matrix())) &&
-         cuda::is_mappable(as_loaded(product.b.data.transposed()));
+  // The loader finds a token's codes by a 32-bit count of 16-byte vectors.
+  const Matrix& x = product.a.matrix();
+  const bool can_gather = !product.a.gathered || x.rows * x.row_stride / 16 <= UINT32_MAX;
+  return can_pair && can_gather && product.b.dtype() == DType::kFloat8E4M3 && is_k_major(product.b.data) &&
+         cuda::is_mappable(as_loaded(x)) && cuda::is_mappable(as_loaded(product.b.data.transposed()));
 }
 
 void run_quantizing(void* stream, const Problem& product, uint32_t awaited_squares) {
@@ -138,6 +146,7 @@ void run_quantizing(void* stream, const Problem& product, uint32_t awaited_squar
 }  // namespace
 
 bool takes_scaled(const Problem& product) {
+  if (!can_reach(product.a.scales) || !can_reach(product.b.scales)) return false;
   if (quantizes_results(product)) return takes_quantizing(product);
   if (!is_basic(product)) return false;
   if (product.kind == Kind::kWgrad) return takes_wgrad(product);

@@ -69,7 +69,9 @@ WeightScales place_scales(const quant::QuantizedTensor& weight, int step_element
 }
 
 bool are_near(const quant::QuantizedTensor& weight) {
-  if (weight.swizzled) return int64_t{weight.rows} * weight.cols < INT32_MAX;
+  // Swizzled scales are padded to tiles of 128 lines, and of at most 128 elements.
+  if (weight.swizzled)
+    return round_up<int64_t>(weight.rows, 128) * round_up<int64_t>(weight.cols, 128) < INT32_MAX;
   return is_near(weight.row.scales.first) && is_near(weight.zero_points.first);
 }
 

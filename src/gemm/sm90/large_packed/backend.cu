@@ -117,8 +117,8 @@ bool takes(const Problem& product) {
   };
   return takes_shapes(product) && !(dgrad && product.a.gathered) && packed::is_aligned(product) &&
          is_loadable(product.b.quantized) && is_loadable(product.second.b.quantized) &&
-         can_read_rows(product.a.matrix()) && is_vectorizable(product.out.matrix()) &&
-         is_vectorizable(product.epilogue.preactivation) &&
+         can_number_rows(product.groups) && can_read_rows(product.a.matrix()) &&
+         is_vectorizable(product.out.matrix()) && is_vectorizable(product.epilogue.preactivation) &&
          is_vectorizable(product.epilogue.grad_preactivation);
 }
 
