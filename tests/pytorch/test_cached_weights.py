@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import turnout.te.pytorch as te
 from turnout import _C
 from turnout.te.common.recipe import Float8BlockScaling
-from turnout.torch import MoE, _recipes, cached_weights, experts, grouped_gemm
+from turnout.torch import MoE, _recipes, _weight_cache, cached_weights, experts, grouped_gemm
 
 from .checks import assert_same_bits
 from .experts_reference import differentiate, random_layer
@@ -34,6 +34,12 @@ def made(monkeypatch):
 
     monkeypatch.setattr(_recipes, "quantize", recorded)
     return codes
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The CPU sees no more of a weight than a GPU does, so the host has to notice a sparse write."""
+    monkeypatch.setattr(_weight_cache, "_checksum", _weight_cache._sample)
 
 
 def module(device="cpu", dtype=BF16, **options):
@@ -116,6 +122,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.usefixtures("sampled")
 def test_a_changed_weight_is_never_served_stale(cpu_or_gpu, change, dtype):
     layer, x = module(cpu_or_gpu, dtype)
     with torch.autocast(cpu_or_gpu.type, BF16):
@@ -129,6 +136,7 @@ def test_a_changed_weight_is_never_served_stale(cpu_or_gpu, change, dtype):
 
 
 @pytest.mark.parametrize("way", ["held", "freed", "unversioned"])
+@pytest.mark.usefixtures("sampled")
 def test_an_alias_from_data_is_followed(made, way):
     layer, x = module()
     with torch.no_grad():
@@ -154,6 +162,7 @@ def test_an_alias_from_data_is_followed(made, way):
 @pytest.mark.parametrize(
     "derive", [torch.detach, lambda t: t.view(torch.int16), lambda t: torch.nn.Parameter(t, False)]
 )
+@pytest.mark.usefixtures("sampled")
 def test_a_tensor_that_outlives_its_alias_is_followed(derive, inference):
     layer, x = module()
     with torch.no_grad():
@@ -187,6 +196,7 @@ def test_another_base_keeps_its_own_data():
     assert (both.data, assigned) == ("its own", [3])
 
 
+@pytest.mark.usefixtures("sampled")
 def test_samples_notice_a_step_that_pytorch_does_not_record():
     layer, x = module()
     bits = layer.down_weight.detach().view(torch.int16).numpy()
@@ -197,6 +207,33 @@ def test_samples_notice_a_step_that_pytorch_does_not_record():
             after = layer(x)
         assert not torch.equal(after, before)
         assert torch.equal(after, layer(x))
+
+
+@pytest.mark.parametrize("place", [(0, 0, 0), (1, 7, 3), (2, 31, 47)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_the_cpu_notices_any_element_written_through_a_flat_buffer(
+    made, monkeypatch, dtype, transposed, place
+):
+    monkeypatch.setattr(_weight_cache, "_PART_BYTES", 5000)
+    flat, w = torch.randn(5, 32, 64, dtype=dtype), torch.nn.Parameter(torch.empty(0, dtype=dtype))
+    w.data = part = flat[1:4, :, 16:]
+    x, sizes = torch.randn(6, 48 if transposed else 32, dtype=dtype), torch.tensor([2, 2, 2])
+
+    def product():
+        return grouped_gemm(x, w.mT if transposed else w, sizes, recipe="fp8_block")
+
+    with torch.no_grad(), torch.autocast("cpu", BF16):
+        with cached_weights():
+            before = product()
+            flat[0], flat[4] = 1, 2
+            assert torch.equal(product(), before)
+            assert len(made) == 1
+            part[place] = 50
+            after = product()
+        torch.clear_autocast_cache()
+        assert not torch.equal(after, before)
+        assert torch.equal(after, product())
 
 
 def test_data_stays_what_it_was():
@@ -234,6 +271,7 @@ def test_parameters_can_be_swapped_beside_their_copies(monkeypatch):
         assert torch.equal(after, layer(x))
 
 
+@pytest.mark.usefixtures("sampled")
 def test_a_new_alias_is_not_taken_for_an_old_one():
     """Each `.data` has a version of its own, which stays 0."""
     x, w, sizes = torch.randn(4, 64).to(BF16), torch.randn(1, 64, 64).to(BF16), torch.tensor([4])
@@ -254,6 +292,7 @@ def test_blocks_may_end_in_any_order(made):
 
 
 @pytest.mark.parametrize("change", ["fused optimizer", "through data"])
+@pytest.mark.usefixtures("sampled")
 def test_a_later_microbatch_follows_what_changes_no_version(cpu_or_gpu, change):
     layer = te.GroupedLinear(3, 32, 48, bias=False, params_dtype=BF16, device=cpu_or_gpu)
     x, sizes = torch.randn(20, 32, device=cpu_or_gpu, dtype=BF16), [5, 6, 9]

@@ -1,10 +1,13 @@
 """Copies of weights that outlive a call: a recipe's quantized ones, and those that autocast makes."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,13 +20,14 @@ from turnout.torch._data_aliases import stamp_of_aliases
 Copy = TypeVar("Copy")
 
 _SAMPLED_SIDE = 16
+_PART_BYTES = 1 << 22
 _STALE = "turnout: a cached weight was written to in a way that PyTorch does not record"
 
 
 class _Entry(NamedTuple):
     owners: list[object]
     stamp: list[tuple[int, ...]]
-    samples: Tensor
+    witness: Tensor
     copy: Any
 
 
@@ -33,11 +37,28 @@ def _sample(w: Tensor) -> Tensor:
     return w.detach()[(..., *steps)].view(getattr(torch, f"int{8 * w.itemsize}"))
 
 
-def _is_unchanged(samples: Tensor, before: Tensor) -> bool:
+def _checksum(w: Tensor) -> Tensor:
+    """Of the memory from the first element to the last, which is read in place."""
+    last = sum((length - 1) * stride for length, stride in zip(w.shape, w.stride(), strict=True))
+    size = (last + 1) * w.itemsize if w.numel() else 0
+    memory = memoryview((ctypes.c_char * size).from_address(w.data_ptr()))
+    parts = [memory[start : start + _PART_BYTES] for start in range(0, size, _PART_BYTES)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return torch.tensor(list(pool.map(zlib.crc32, parts)), dtype=torch.int64, device="cpu")
+
+
+def _witness(weights: Sequence[Tensor]) -> Tensor:
+    """What shows a write that nothing recorded. A GPU's cache would gain little if it read everything."""
+    if weights[0].is_cpu:
+        return torch.cat([_checksum(w) for w in weights])
+    return torch.stack([_sample(w) for w in weights])
+
+
+def _is_unchanged(witness: Tensor, before: Tensor) -> bool:
     """The host does not wait for a GPU's answer, so there a change is an error."""
-    if samples.device.type == "cpu":
-        return torch.equal(samples, before)
-    _private.assert_async((samples == before).all(), _STALE)
+    if witness.is_cpu:
+        return torch.equal(witness, before)
+    _private.assert_async((witness == before).all(), _STALE)
     return True
 
 
@@ -87,11 +108,11 @@ class WeightCache:
         stamp = [(_private.version_of(w), w.data_ptr(), *stamp_of_aliases(w)) for w in weights]
         # What records operators, as selective checkpointing does, must not tell a hit from a miss.
         with _private.disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            entry, samples = self._entries.get(key), torch.stack([_sample(w) for w in weights])
-            if entry is None or entry.stamp != stamp or not _is_unchanged(samples, entry.samples):
+            entry, witness = self._entries.get(key), _witness(weights)
+            if entry is None or entry.stamp != stamp or not _is_unchanged(witness, entry.witness):
                 entry = None
                 self._entries.pop(key, None)  # Before its successor is allocated.
-                entry = self._entries[key] = _Entry(self._watch(key, bases), stamp, samples, make())
+                entry = self._entries[key] = _Entry(self._watch(key, bases), stamp, witness, make())
         copy: Copy = entry.copy
         return copy
 
