@@ -260,6 +260,36 @@ def test_a_copy_goes_with_its_weight_and_blocks_nest(made):
         assert [codes() is not None for codes in made] == [False] * 2
 
 
+PRODUCTS = {
+    "experts": lambda layer, x: layer(x),
+    "grouped_gemm": lambda layer, x: grouped_gemm(
+        x, layer.up_weight.mT, torch.full((4,), 10, device=x.device), recipe=layer.recipe
+    ),
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8"])
+def test_a_backward_pass_reads_the_copies_but_does_not_hold_them(made, recipe, product):
+    layer, x = module(recipe=recipe)
+    y = PRODUCTS[product](layer, x).sum()
+    (want,) = torch.autograd.grad(y, x)
+    with cached_weights():
+        y = PRODUCTS[product](layer, x).sum()
+        for entry in _weight_cache.open_cache()._entries.values():
+            entry.copy._buffers["col_data"].zero_()
+        del entry
+        assert not torch.autograd.grad(y, x, retain_graph=True)[0].any()
+    assert not any(codes() is not None for codes in made)
+    assert torch.equal(torch.autograd.grad(y, x)[0], want)
+
+
+def test_a_weight_of_another_type_is_refused_as_it_is_outside():
+    x, w = torch.randn(4, 32, dtype=BF16), torch.randn(1, 32, 48)
+    with cached_weights(), pytest.raises(TypeError, match="w must have the type of x"):
+        grouped_gemm(x, w, torch.tensor([4]), recipe="fp8_block")
+
+
 def test_parameters_can_be_swapped_beside_their_copies(monkeypatch):
     monkeypatch.setattr(torch.__future__, "get_swap_module_params_on_conversion", lambda: True)
     layer, x = module()

@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -23,7 +24,7 @@ from torch.testing import assert_close
 
 from examples import sharded_training as example
 from tests.pytorch.ranks import Ranks
-from turnout.torch import MoE
+from turnout.torch import MoE, _recipes, cached_weights
 
 RANKS = 4
 EVERYTHING = {
@@ -464,3 +465,32 @@ def bad_meshes(_):
 
 def test_bad_meshes(ranks):
     ranks.run(bad_meshes)
+
+
+def microbatches_in_cached_weights(_, reshards):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(MoE(16, 16, 4, 2, recipe="fp8_block", dtype=torch.bfloat16) for _ in range(4)))
+    for module in (*model, model):
+        fully_shard(module, mesh=line(), reshard_after_forward=reshards)
+    model.set_reshard_after_backward(reshards)
+    x, made, quantize = tokens()[dist.get_rank()].bfloat16().requires_grad_(), [], _recipes.quantize
+
+    def recorded(*arguments, **options):
+        quantized = quantize(*arguments, **options)
+        made.append(weakref.ref(quantized._buffers["row_data"]))
+        return quantized
+
+    model(x).sum().backward()
+    want = x.grad
+    with mock.patch.object(_recipes, "quantize", recorded), cached_weights():
+        for _ in range(3):
+            x.grad, y = None, model(x)
+            assert sum(codes() is not None for codes in made) == (2 if reshards else 8)
+            y.sum().backward()
+            assert torch.equal(x.grad, want)
+    assert reshards or len(made) == 8
+
+
+@pytest.mark.parametrize("reshards", [True, False])
+def test_cached_weights_go_when_fsdp_frees_theirs(ranks, reshards):
+    ranks.run(microbatches_in_cached_weights, reshards)

@@ -1,5 +1,6 @@
 """The fields by which a call inside `cached_weights()` gets its weights' copies."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -57,9 +58,21 @@ def put_cached(cache: WeightCache, names: tuple[str, ...], tensors: Tensors, opt
 
 
 def take_cached(tensors: Tensors, *names: str) -> Tensors:
-    """Removes the fields that `put_cached` added for these weights.
-
-    Autograd is not to save them: activation checkpointing may run the call again outside the block.
-    """
+    """Removes the fields that `put_cached` added for these weights."""
     prefixes = tuple(f"quantized_{name}_" for name in names if name in tensors)
     return {field: tensors.pop(field) for field in list(tensors) if field.startswith(prefixes)}
+
+
+class Borrowed:
+    """The cached fields of a call, for its backward pass, which quantizes for itself if they have gone.
+
+    Autograd is not to save them: activation checkpointing may run the call again outside the block, and
+    under FSDP every layer's whole copy would live until its backward pass.
+    """
+
+    def __init__(self, fields: Tensors) -> None:
+        self._references = {name: weakref.ref(tensor) for name, tensor in fields.items()}
+
+    def fields(self) -> Tensors:
+        alive = {name: tensor for name, held in self._references.items() if (tensor := held()) is not None}
+        return alive if len(alive) == len(self._references) else {}

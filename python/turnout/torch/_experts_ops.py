@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from turnout._rules.experts import fp8_preactivation_bytes, hidden_widths
-from turnout.torch._cached_fields import take_cached
+from turnout.torch._cached_fields import Borrowed, take_cached
 from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
 from turnout.torch._training import precision_fields, refuse_create_graph
@@ -130,15 +130,14 @@ def _keep(ctx: Any, layer: Tensors, results: Tensors, training: bool) -> Tensors
     kept = layer | {name: results[name] for name in ("preactivation", *hidden_widths(layer))}
     # Not saved with the rest: other micro-batches add to the buffers before this one's backward pass.
     ctx.main_grads = {name.removeprefix("grad_"): kept.pop(name) for name in _MAIN_GRADS if name in kept}
-    ctx.cached = take_cached(kept, "w_up", "w_down")
+    ctx.cached = Borrowed(take_cached(kept, "w_up", "w_down"))
     return kept
 
 
 def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> Tensors:
     refuse_create_graph("experts" if "ids" in layer else "sorted_experts")
     grads: Tensors = {}
-    layer |= ctx.cached
-    ctx.cached = {}  # The graph may outlive the step. A second backward pass quantizes the weights itself.
+    layer |= ctx.cached.fields()
 
     def run(half: RecordOperator, names: tuple[str, ...], needs: set[str], *matrices: str) -> None:
         new = needs - ctx.main_grads.keys()

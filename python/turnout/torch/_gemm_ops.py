@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout.torch._cached_fields import take_cached
+from turnout.torch._cached_fields import Borrowed, take_cached
 from turnout.torch._operands import operand_of
 from turnout.torch._operator import Library
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
@@ -70,7 +70,7 @@ def _keep_gemm(
     ctx.dtype = tensors.get("x", tensors.get("w", results["out"])).dtype
     rows = ("x", "quantized_x") if "w" in ctx.needed else ()
     kept = _only(tensors, "group", "seed", "w", "quantized_w", *rows)
-    ctx.cached = take_cached(kept, "w")
+    ctx.cached = Borrowed(take_cached(kept, "w"))
     return kept
 
 
@@ -79,13 +79,12 @@ def _gemm_backward(ctx: Any, saved: Tensors, wanted: set[str], grad_out: Tensor)
         refuse_create_graph("grouped_gemm with a recipe")
     shared, options = _only(saved, "group", "seed"), _only(ctx.options, "group", "recipe")
     grads = {}
-    cached, ctx.cached = ctx.cached, {}  # The graph may outlive the step.
     if wanted - {"bias"}:
         # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
         operand = grad_out.to(ctx.dtype).contiguous()
     if "x" in wanted:
         w = {"w": saved["w"].mT} if "w" in saved else _only(saved, "quantized_w")
-        w |= cached
+        w |= ctx.cached.fields()
         dgrad = options | _only(ctx.options, "quantized_w")
         if "quantized_w_row_data" in w:
             dgrad["quantized_w_transposed"] = not dgrad["quantized_w_transposed"]

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from turnout.torch import _private
@@ -26,9 +26,14 @@ _STALE = "turnout: a cached weight was written to in a way that PyTorch does not
 
 class _Entry(NamedTuple):
     owners: list[object]
+    storages: list[weakref.ref[UntypedStorage]]
     stamp: list[tuple[int, ...]]
     witness: Tensor
     copy: Any
+
+    def has_memory(self) -> bool:
+        """FSDP frees a gathered weight by emptying its storage, which stays alive."""
+        return all((storage := held()) is not None and storage.nbytes() for held in self.storages)
 
 
 def _sample(w: Tensor) -> Tensor:
@@ -111,12 +116,21 @@ class WeightCache:
             entry, witness = self._entries.get(key), _witness(weights)
             if entry is None or entry.stamp != stamp or not _is_unchanged(witness, entry.witness):
                 entry = None
-                self._entries.pop(key, None)  # Before its successor is allocated.
-                entry = self._entries[key] = _Entry(self._watch(key, bases), stamp, witness, make())
+                self._make_room(key)
+                entry = self._entries[key] = _Entry(*self._watch(key, bases), stamp, witness, make())
         copy: Copy = entry.copy
         return copy
 
-    def _watch(self, key: Hashable, bases: list[Tensor]) -> list[object]:
+    def _make_room(self, key: Hashable) -> None:
+        """Before a copy is allocated, frees the one that it replaces, and those of emptied weights."""
+        for other, entry in self._entries.copy().items():
+            if not entry.has_memory():
+                self._entries.pop(other, None)
+        self._entries.pop(key, None)
+
+    def _watch(
+        self, key: Hashable, bases: list[Tensor]
+    ) -> tuple[list[object], list[weakref.ref[UntypedStorage]]]:
         """No other tensor may get a base's id. A parameter is held, as a weak reference forbids swaps."""
         cache = weakref.ref(self)
 
@@ -124,8 +138,10 @@ class WeightCache:
             if (alive := cache()) is not None:
                 alive._entries.pop(key, None)
 
-        owners = [b if isinstance(b, torch.nn.Parameter) else weakref.ref(b, forget) for b in bases]
-        return [*owners, *(weakref.ref(base.untyped_storage(), forget) for base in bases)]
+        owners: list[object] = [
+            b if isinstance(b, torch.nn.Parameter) else weakref.ref(b, forget) for b in bases
+        ]
+        return owners, [weakref.ref(base.untyped_storage(), forget) for base in bases]
 
 
 # One for all threads: autograd's own run the forward pass again for activation checkpointing.
@@ -142,7 +158,7 @@ def cached_weights() -> Iterator[None]:
     """Within this block, quantize each weight for its recipe once, and convert it for autocast once.
 
     Put it around the microbatches of an optimizer step. It serves `experts`, `sorted_experts`, `grouped_gemm`
-    and the modules that call them, in all threads, and changes no result. A weight is copied anew after an
+    and the modules that call them, in all threads, with the same codes. A weight is copied anew after an
     optimizer's step, a change in place, or an eager use of its parameter's `.data`. The copies are freed when
     the outermost block ends. Calls that are compiled, or captured in a CUDA graph, do not use them.
     """

@@ -6,7 +6,7 @@ from torch import Tensor
 from turnout._rules.options import recipe_fields
 from turnout.torch import _gemm_ops as ops
 from turnout.torch._arguments import check_devices, check_float_type, check_tensor, check_tensors
-from turnout.torch._cached_fields import put_cached
+from turnout.torch._cached_fields import put_cached, take_cached
 from turnout.torch._operands import check_weight_main_grad, put_weight, quantized_fields
 from turnout.torch._operator import with_shape
 from turnout.torch._recipes import seed_fields
@@ -62,6 +62,8 @@ def grouped_gemm(
         put_cached(cache, ("w",), tensors, options)
     autocast_fields(tensors, ("x", "w"))
     dtype = (tensors["x"] if "x" in tensors else tensors.get("w", x)).dtype
+    if cache is not None and "w" in tensors and tensors["w"].dtype != dtype:
+        take_cached(tensors, "w")  # The library refuses such a weight, and must see it.
     if isinstance(x, GroupedQuantized):
         if "w" not in tensors and is_autocasting(x.offsets):
             dtype = torch.get_autocast_dtype(x.device.type)
