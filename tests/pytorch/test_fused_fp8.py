@@ -121,14 +121,7 @@ def test_product_by_product(device, activation, interleaved, d, n, hybrid):
         assert_close(got[field], want[field], roundings=2, dtype=BF16, fp8=True)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"activation": name} for name in ACTIVATIONS] + [{"weight_inputs": True}, {"limit": 1.5}],
-    ids=lambda options: "-".join(map(str, *options.items())),
-)
-def test_no_gradient_is_much_worse_than_with_16_bit_buffers(device, options):
-    gated = options.get("activation", "swiglu") in GATED
-    layer = random_layer(device, tokens=500, d=128, n=128, experts=16, gated=gated, bias=True)
+def assert_not_much_worse_than_with_16_bit_buffers(layer, **options):
     grad_out = torch.randn_like(layer["x"])
     want = differentiate(reference, layer, grad_out, dtype=torch.float64, **options)
     got = differentiate(experts, layer, grad_out, **FUSED, **options)
@@ -138,6 +131,31 @@ def test_no_gradient_is_much_worse_than_with_16_bit_buffers(device, options):
         assert relative_error(got[field], want[field]) <= 1.25 * relative_error(plain[field], want[field]), (
             field
         )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"activation": name} for name in ACTIVATIONS] + [{"weight_inputs": True}, {"limit": 1.5}],
+    ids=lambda options: "-".join(map(str, *options.items())),
+)
+def test_no_gradient_is_much_worse_than_with_16_bit_buffers(device, options):
+    gated = options.get("activation", "swiglu") in GATED
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=16, gated=gated, bias=True)
+    assert_not_much_worse_than_with_16_bit_buffers(layer, **options)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a dead gate sets its block's 8-bit scale")
+def test_a_dead_gate_leaves_its_neighbours_their_gradients():
+    layer = random_layer("cpu", tokens=500, d=128, n=128, experts=4, bias=True)
+    layer["b_up"][:, 0] = -1000
+    assert_not_much_worse_than_with_16_bit_buffers(layer)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="the gradient of b_up sums FP8 codes")
+def test_small_tokens_leave_the_bias_its_gradient():
+    layer = random_layer("cpu", tokens=500, d=128, n=128, experts=16, bias=True)
+    layer["x"] *= 0.05
+    assert_not_much_worse_than_with_16_bit_buffers(layer)
 
 
 @pytest.mark.parametrize(("tokens", "columns"), [((0, 900), (5, 256)), ((380, 640), (133, 256))])
