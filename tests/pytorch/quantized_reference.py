@@ -1,9 +1,13 @@
 """Float64 products of operands that went through the public quantizers."""
 
+import contextlib
+import weakref
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
-from turnout.torch import Quantized, quantize
+from turnout.torch import Quantized, _recipes, quantize
 
 RECIPES = ["mxfp8", "nvfp4", "fp8", "fp8_block"]
 # Every format and block, as the options of `quantize`.
@@ -118,3 +122,17 @@ class Recipe:
         return torch.stack(
             [self._down_columns(a, "activation").T @ self._down_columns(b, "gradient") for a, b in pairs]
         )
+
+
+@contextlib.contextmanager
+def recorded_weights():
+    """A weak reference to the codes of each weight that Python has quantized."""
+    codes, quantize = [], _recipes.quantize
+
+    def recorded(*arguments, **options):
+        quantized = quantize(*arguments, **options)
+        codes.append(weakref.ref(quantized._buffers["row_data"]))
+        return quantized
+
+    with mock.patch.object(_recipes, "quantize", recorded):
+        yield codes

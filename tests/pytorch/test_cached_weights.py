@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import weakref
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import turnout.te.pytorch as te
 from turnout import _C
 from turnout.te.common.recipe import Float8BlockScaling
-from turnout.torch import MoE, _recipes, _weight_cache, cached_weights, experts, grouped_gemm
+from turnout.torch import MoE, _weight_cache, cached_weights, experts, grouped_gemm
 
 from .checks import assert_same_bits
 from .experts_reference import differentiate, random_layer
-from .quantized_reference import RECIPES, quantize_weight
+from .quantized_reference import RECIPES, quantize_weight, recorded_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:turnout quantizes x")
 
@@ -23,17 +22,9 @@ BF16 = torch.bfloat16
 
 
 @pytest.fixture
-def made(monkeypatch):
-    """A weak reference to the codes of each weight that Python has quantized."""
-    codes, quantize = [], _recipes.quantize
-
-    def recorded(*arguments, **options):
-        quantized = quantize(*arguments, **options)
-        codes.append(weakref.ref(quantized._buffers["row_data"]))
-        return quantized
-
-    monkeypatch.setattr(_recipes, "quantize", recorded)
-    return codes
+def made():
+    with recorded_weights() as codes:
+        yield codes
 
 
 @pytest.fixture

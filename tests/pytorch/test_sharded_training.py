@@ -6,7 +6,6 @@ import io
 import os
 import signal
 import warnings
-import weakref
 from unittest import mock
 
 import pytest
@@ -23,8 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from examples import sharded_training as example
+from tests.pytorch.quantized_reference import recorded_weights
 from tests.pytorch.ranks import Ranks
-from turnout.torch import MoE, _recipes, cached_weights
+from turnout.torch import MoE, cached_weights
 
 RANKS = 4
 EVERYTHING = {
@@ -473,16 +473,10 @@ def microbatches_in_cached_weights(_, reshards):
     for module in (*model, model):
         fully_shard(module, mesh=line(), reshard_after_forward=reshards)
     model.set_reshard_after_backward(reshards)
-    x, made, quantize = tokens()[dist.get_rank()].bfloat16().requires_grad_(), [], _recipes.quantize
-
-    def recorded(*arguments, **options):
-        quantized = quantize(*arguments, **options)
-        made.append(weakref.ref(quantized._buffers["row_data"]))
-        return quantized
-
+    x = tokens()[dist.get_rank()].bfloat16().requires_grad_()
     model(x).sum().backward()
     want = x.grad
-    with mock.patch.object(_recipes, "quantize", recorded), cached_weights():
+    with recorded_weights() as made, cached_weights():
         for _ in range(3):
             x.grad, y = None, model(x)
             assert sum(codes() is not None for codes in made) == (2 if reshards else 8)

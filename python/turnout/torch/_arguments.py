@@ -40,3 +40,9 @@ def as_integer(operation: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{operation}: {name} must be an integer, got {value!r}")
     return operator.index(value)
+
+
+def addresses(tensor: Tensor) -> tuple[int, int]:
+    """Where its first element begins and its last ends, if it has any."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

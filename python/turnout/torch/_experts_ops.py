@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from turnout._rules.experts import fp8_preactivation_bytes, hidden_widths
+from turnout.torch._arguments import addresses
 from turnout.torch._cached_fields import Borrowed, take_cached
 from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
@@ -64,16 +65,11 @@ def _experts(library: Library, layer: Tensors, options: Options, training: bool)
     return results
 
 
-def _addresses(tensor: Tensor) -> tuple[int, int]:
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
 def _experts_into(library: Library, layer: Tensors, options: Options, out: Tensor) -> Tensors:
     x = layer["x"]
     # The library takes x itself as out, but no other overlap.
     if is_real(library) and (x.data_ptr(), x.stride()) != (out.data_ptr(), out.stride()):
-        (begin, end), (out_begin, out_end) = _addresses(x), _addresses(out)
+        (begin, end), (out_begin, out_end) = addresses(x), addresses(out)
         if begin < out_end and out_begin < end:
             layer = layer | {"x": x.clone()}
     _call(library, "experts", layer, options, {"out": out})

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from turnout.torch import _private
+from turnout.torch._arguments import addresses
 from turnout.torch._data_aliases import stamp_of_aliases
 
 Copy = TypeVar("Copy")
@@ -44,9 +45,9 @@ def _sample(w: Tensor) -> Tensor:
 
 def _checksum(w: Tensor) -> Tensor:
     """Of the memory from the first element to the last, which is read in place."""
-    last = sum((length - 1) * stride for length, stride in zip(w.shape, w.stride(), strict=True))
-    size = (last + 1) * w.itemsize if w.numel() else 0
-    memory = memoryview((ctypes.c_char * size).from_address(w.data_ptr()))
+    begin, end = addresses(w)
+    size = end - begin if w.numel() else 0
+    memory = memoryview((ctypes.c_char * size).from_address(begin))
     parts = [memory[start : start + _PART_BYTES] for start in range(0, size, _PART_BYTES)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return torch.tensor(list(pool.map(zlib.crc32, parts)), dtype=torch.int64, device="cpu")
