@@ -161,12 +161,13 @@ Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
   const int64_t tokens = operand.matrix().rows;
   const bool by_tokens =
       operand.gathered && out.format.needs_part_amax() && !out.hadamard && 2 * tokens <= groups.likely_rows();
-  stage_.launch(quant::QuantizeJob{operand.data, out, rounding, stage_.take<quant::Part>(out.bands),
-                                   operand.gathered ? product_.slots.order : nullptr, product_.slots.k,
-                                   rounded, by_tokens ? stage_.take<uint32_t>(tokens) : nullptr,
-                                   rounded && !operand.gathered
-                                       ? take_counts(stage_, out, groups.likely_rows() / groups.count)
-                                       : nullptr});
+  stage_.launch(quant::QuantizeJob{
+      operand.data, out, rounding, stage_.take<quant::Part>(out.bands),
+      operand.gathered ? product_.slots.order : nullptr, product_.slots.k, nullptr,
+      columnwise ? MatrixStack{} : rounded, columnwise ? rounded : MatrixStack{},
+      by_tokens ? stage_.take<uint32_t>(tokens) : nullptr,
+      rounded && !operand.gathered ? take_counts(stage_, out, groups.likely_rows() / groups.count)
+                                   : nullptr});
   operand = {rounded ? rounded
                      : MatrixStack{{.rows = out.rows, .cols = out.cols, .dtype = operand.dtype()}, 1}};
   operand.quantized = &copies_.emplace_back(out);
@@ -226,7 +227,8 @@ Quantizer& Quantizer::weights(std::optional<quant::QuantizeJob>* left) {
     const quant::QuantizeJob job{.x = columnwise ? values : values.transposed(),
                                  .out = to,
                                  .rounding = rounding_of(rules_, format, w.first.dtype),
-                                 .rounded = rounded,
+                                 .rounded_rows = columnwise ? MatrixStack{} : rounded,
+                                 .rounded_columns = columnwise ? rounded : MatrixStack{},
                                  .measured_tiles = counts};
     if (left == nullptr || up) return stage_.launch(job);
     *left = job;

@@ -138,9 +138,10 @@ void store_down_column(const PartCopy& to, const Words<16>& codes, int first_row
   }
 }
 
+// `lines` has them as rows.
 void store_rounded(const Matrix& lines, const Pairs& pairs, int line, int run) {
   const auto values = bit_cast<std::array<BFloat16, kRunLength>>(pairs);
-  for (int i = 0; line < lines.rows && i < kRunLength && run * kRunLength + i < lines.cols; ++i)
+  for (int i = 0; i < kRunLength && run * kRunLength + i < lines.cols; ++i)
     *lines.at<BFloat16>(line, run * kRunLength + i) = values[i];
 }
 
@@ -152,7 +153,7 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
   const Encoder<kFamily> encoder(job, tile, columnwise);
   const Blocking blocking = job.out.format.blocking;
   const int block_lines = blocking == Blocking::kLine ? 1 : block_length(kFamily);
-  const Matrix rounded = job.rounded ? job.rounded_tile(tile) : Matrix{};
+  const Matrix rounded = job.rounds() ? job.rounded_tile(tile, columnwise) : Matrix{};
   std::array<BlockScale, kBlocks> scales{};
   for (int line = 0; line < kTileSide; ++line) {
     for (int block = 0; block < kBlocks && line % block_lines == 0; ++block) {
@@ -165,8 +166,12 @@ TURNOUT_CPU_CLONES void encode_tile(const QuantizeJob& job, const Tile& tile, bo
       const Run& values = loaded.lines[line][run];
       const BlockScale scale = scales[run / kRunsPerBlock];
       if (rounded) {
-        store_rounded(columnwise ? rounded.transposed() : rounded,
-                      rounded_run(job, encoder, values, scale, line, run), line, run);
+        const Pairs pairs = rounded_run(job, encoder, values, scale, line, run);
+        if (!columnwise) {
+          job.for_each_place(tile, line, [&](int row) { store_rounded(rounded, pairs, row, run); });
+        } else if (line < rounded.cols) {
+          store_rounded(rounded.transposed(), pairs, line, run);
+        }
         continue;
       }
       const auto codes = encoder.encode(values, scale.multiplier, line, run);

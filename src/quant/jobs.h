@@ -43,10 +43,14 @@ struct QuantizeJob {
   // The rest is for products.
   const int32_t* order = nullptr;  // optional: row r of the splits is row order[r] / k of x
   int32_t k = 1;
-  // Optional, for one MXFP8 or NVFP4 copy of bfloat16 values. In place of its codes and their scales, the job
-  // writes what an exact DequantizeJob would make of them, `as_stored` with the Hadamard transform. The rows
-  // are aligned to 16 bytes, and may be written up to the next multiple of those.
-  MatrixStack rounded;
+  // Or else, for `rounded_rows` alone and without splits: row r goes to each of the rows positions[r k + i]
+  // of them that is not -1.
+  const int32_t* positions = nullptr;
+  // Optional, for all the MXFP8 or NVFP4 copies of bfloat16 values. In place of a copy's codes and their
+  // scales, the job writes what an exact DequantizeJob would make of them, `as_stored` with the Hadamard
+  // transform. The rows are aligned to 16 bytes, and may be written up to the next multiple of those.
+  MatrixStack rounded_rows;
+  MatrixStack rounded_columns;
   // Optional scratch [rows of x] for the GPU, where gathered splits need their amax and have no transform.
   uint32_t* token_amaxes = nullptr;
   // Optional scratch [parts], with which the GPU measures and rounds NVFP4 in one kernel. Not for gathered
@@ -57,15 +61,30 @@ struct QuantizeJob {
     return static_cast<int32_t>(static_cast<uint32_t>(order[row]) / k);
   }
 
-  // The tile's part of `rounded`.
-  TURNOUT_HOST_DEVICE Matrix rounded_tile(const Tile& tile) const {
+  TURNOUT_HOST_DEVICE bool rounds() const { return rounded_rows || rounded_columns; }
+
+  // The tile's part of a rounded copy.
+  TURNOUT_HOST_DEVICE Matrix rounded_tile(const Tile& tile, bool columnwise) const {
+    const bool in_bands = columnwise && out.hadamard;
     Part part = tile.part;
-    if (out.hadamard) part.first_row = part.first_band * kTileSide;
-    Matrix to = QuantizedTensor::values_of(rounded, part);
+    if (in_bands) part.first_row = part.first_band * kTileSide;
+    Matrix to = QuantizedTensor::values_of(columnwise ? rounded_columns : rounded_rows, part);
     to.data = to.at<BFloat16>(tile.row, tile.col);
-    to.rows = out.hadamard ? padded(tile.rows(), kRunLength) : tile.rows();
+    to.rows = in_bands ? padded(tile.rows(), kRunLength) : tile.rows();
     to.cols = min_of(out.cols - tile.col, int{kTileSide});
     return to;
+  }
+
+  // Calls store(row) wherever a line of the tile goes in `rounded_rows`, counting from the tile's own first
+  // row.
+  template <typename Store>
+  TURNOUT_HOST_DEVICE void for_each_place(const Tile& tile, int line, Store&& store) const {
+    if (line >= tile.rows()) return;
+    if (positions == nullptr) return store(line);
+    const int32_t* places = positions + int64_t{tile.row + line} * k;
+    for (int i = 0; i < k; ++i) {
+      if (places[i] >= 0) store(places[i] - tile.row);
+    }
   }
 
   // FP8 has a code for NaN, but NVFP4 has only its amax.
@@ -129,7 +148,7 @@ void run(const Queue& queue, const Job& job) {
 // What run_on_gpu does for a format that is_for_weights().
 void quantize_weights_on_gpu(void* stream, const QuantizeJob& job);
 
-// What it does for `rounded`, once the parts have been measured, unless there are `measured_tiles`.
+// What it does for a job that rounds(), once the parts have been measured, unless there are `measured_tiles`.
 void round_on_gpu(void* stream, const QuantizeJob& job, bool aligned);
 
 // Writes what no tile will: each part's starting amax, the gaps of splits and, if given, a job's scratch.

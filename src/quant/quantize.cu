@@ -159,7 +159,7 @@ void run_on_gpu(void* stream, const QuantizeJob& job) {
     } else if (job.out.format.needs_part_amax() && job.measured_tiles == nullptr) {
       cuda::launch(measure_parts<T>, shape, stream, job, aligned);
     }
-    if (job.rounded) return round_on_gpu(stream, job, aligned);
+    if (job.rounds()) return round_on_gpu(stream, job, aligned);
     dispatch_family(job.out.format.family, [&]<Family kFamily>() {
       if constexpr (kFamily != Family::kInt4)
         cuda::launch(quantize_tiles<kFamily, T>, shape, stream, job, aligned);

@@ -1,21 +1,57 @@
 // Quantizes and dequantizes in one pass, for tensor cores that multiply a format's values as bfloat16. A
-// block replaces its tile's values in shared memory, and stores the tile.
+// block loads its tile once for both copies. The row-wise one leaves from registers. The column-wise one then
+// replaces the values in shared memory, and leaves as a tile.
 #include "cuda/launch.h"
+#include "cuda/ptx/memory.cuh"
 #include "quant/round.h"
 #include "quant/tile_steps.cuh"
 
 namespace turnout::quant {
 namespace {
 
-template <Family kFamily, bool kColumnwise>
-__device__ __forceinline__ void round_lines(const QuantizeJob& job, const Tile& tile,
-                                            Shared<BFloat16>& shared) {
-  const Encoder<kFamily> encoder(job, tile, kColumnwise);
-  for_each_scaled_run<kColumnwise>(
+// Eight lanes hold a row, 32 bytes each. Its two halves trade chunks, so that each store writes 128 bytes on
+// end.
+template <Family kFamily>
+__device__ __forceinline__ void round_rows(const QuantizeJob& job, const Tile& tile,
+                                           Shared<BFloat16>& shared) {
+  constexpr int kHalf = kRunsPerTile / 2;
+  const Encoder<kFamily> encoder(job, tile, false);
+  const Matrix to = job.rounded_tile(tile, false);
+  const bool is_right = (threadIdx.x & kHalf) != 0;
+  const int col = threadIdx.x % kHalf * kRunLength + (is_right ? kRunLength / 2 : 0);
+  BFloat16* const top = static_cast<BFloat16*>(to.data) + col;
+  const int room = static_cast<int>(to.cols) - col;
+  for_each_scaled_run<false>(
       job, encoder, shared, [&](const Run& run, BlockScale scale, int line, int run_index) {
-        shared.tile.replace<kColumnwise>(rounded_run(job, encoder, run, scale, line, run_index), line,
-                                         run_index);
+        const Pairs own = rounded_run(job, encoder, run, scale, line, run_index);
+        Words<16> left;
+        Words<16> right;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t traded =
+              __shfl_xor_sync(kAllLanes, is_right ? own.words[i] : own.words[4 + i], kHalf);
+          left.words[i] = is_right ? traded : own.words[i];
+          right.words[i] = is_right ? own.words[4 + i] : traded;
+        }
+        job.for_each_place(tile, line, [&](int row) {
+          BFloat16* target = top + row * to.row_stride;
+          ptx::st_streaming_if(room > 0, target, bit_cast<uint4>(left));
+          ptx::st_streaming_if(room > kTileSide / 2, target + kTileSide / 2, bit_cast<uint4>(right));
+        });
       });
+}
+
+template <Family kFamily>
+__device__ __forceinline__ void round_columns(const QuantizeJob& job, const Tile& tile,
+                                              Shared<BFloat16>& shared) {
+  const Encoder<kFamily> encoder(job, tile, true);
+  if (job.out.row.present) __syncthreads();  // all rows have been read
+  for_each_scaled_run<true>(job, encoder, shared,
+                            [&](const Run& run, BlockScale scale, int line, int run_index) {
+                              shared.tile.replace_column_run(
+                                  rounded_run(job, encoder, run, scale, line, run_index), line, run_index);
+                            });
+  shared.tile.store(job.rounded_tile(tile, true));
 }
 
 struct Task {
@@ -56,12 +92,8 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) round_tiles(Quantiz
       __nanosleep(100);
     __syncthreads();
   });
-  if (job.out.col.present) {
-    round_lines<kFamily, true>(job, tile, shared);
-  } else {
-    round_lines<kFamily, false>(job, tile, shared);
-  }
-  shared.tile.store(job.rounded_tile(tile));
+  if (job.out.row.present) round_rows<kFamily>(job, tile, shared);
+  if (job.out.col.present) round_columns<kFamily>(job, tile, shared);
 }
 
 }  // namespace

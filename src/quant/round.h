@@ -1,4 +1,4 @@
-// What QuantizeJob::rounded gets for a run: the values of its codes, times their 8-bit scale.
+// What a QuantizeJob that rounds() writes for a run: the values of its codes, times their 8-bit scale.
 #pragma once
 
 #include <cmath>

@@ -85,22 +85,12 @@ class SharedTile {
   }
 
   // Replaces a run that this thread was given. Columns come in pairs, so the neighbour has been read too.
-  template <bool kColumn>
-  __device__ void replace(const Pairs& run, int line, int run_index) {
+  __device__ void replace_column_run(const Pairs& run, int line, int run_index) {
     static_assert(std::is_same_v<T, BFloat16>);
-    if constexpr (kColumn) {
-      const uint32_t top = offset_of(run_index * kRunLength, line);
+    const uint32_t top = offset_of(run_index * kRunLength, line);
 #pragma unroll
-      for (int i = 0; i < kRunLength; ++i)
-        store_aligned<Bits>(bytes_ + top + i * kRowBytes, run.words[i / 2] >> (i % 2 * 16));
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t* words = run.words + 4 * i;
-        store_aligned(bytes_ + offset_of(line, run_index * kRunLength + i * kChunk),
-                      uint4{words[0], words[1], words[2], words[3]});
-      }
-    }
+    for (int i = 0; i < kRunLength; ++i)
+      store_aligned<Bits>(bytes_ + top + i * kRowBytes, run.words[i / 2] >> (i % 2 * 16));
   }
 
   // In whole chunks, once all threads have replaced their runs.

@@ -64,20 +64,25 @@ __device__ __forceinline__ void measure_tile(const QuantizeJob& job, const Tile&
   shared.tile.finish_loading();
 
   // A NaN that is kept becomes infinity. The transform spreads it over its run.
-  const auto measure = [&]<bool kTransforms>() {
-    float amax = 0;
-    const auto raise = [&](Run& run, int, int) {
-      if (kTransforms) hadamard_transform(run, job.out.unsigned_hadamard);
-      if (!job.amax_keeps_nans()) return void(amax = fmaxf(amax, amax_of(run)));
+  const auto raise = [&](float& amax, const Run& run) {
+    if (!job.amax_keeps_nans()) return void(amax = fmaxf(amax, amax_of(run)));
 #pragma unroll
-      for (const float value : run.values) amax = at_least(amax, fabsf(value));
-    };
-    kTransforms ? shared.tile.for_each_column_run(raise) : shared.tile.for_each_row_run(raise);
-    return warp_amax_bits(fminf(kTransforms ? round_to<BFloat16>(amax) : amax, INFINITY));
+    for (const float value : run.values) amax = at_least(amax, fabsf(value));
   };
-  const uint32_t row_bits =
-      job.out.row.present || !job.out.hadamard ? measure.template operator()<false>() : 0;
-  const uint32_t col_bits = job.out.hadamard ? measure.template operator()<true>() : row_bits;
+  float plain = 0;
+  float transformed = 0;
+  if (job.out.hadamard) {
+    shared.tile.for_each_column_run([&](Run& run, int, int) {
+      if (job.out.row.present) raise(plain, run);
+      hadamard_transform(run, job.out.unsigned_hadamard);
+      raise(transformed, run);
+    });
+  } else {
+    shared.tile.for_each_row_run([&](const Run& run, int, int) { raise(plain, run); });
+  }
+  const uint32_t row_bits = warp_amax_bits(fminf(plain, INFINITY));
+  const uint32_t col_bits =
+      job.out.hadamard ? warp_amax_bits(fminf(round_to<BFloat16>(transformed), INFINITY)) : row_bits;
   const int lane = threadIdx.x % 32;
   if (lane < 2) atomicMax(&shared.square_amax[lane], lane == 0 ? row_bits : col_bits);
   __syncthreads();
