@@ -51,7 +51,7 @@ void take_scales(Stage& stage, QuantizedTensor& tensor, bool columnwise, int64_t
 uint32_t* take_counts(Stage& stage, const QuantizedTensor& tensor, int64_t rows_in_part) {
   const int64_t most_values = int64_t{tensor.is_split ? 2 : 4} << 20;
   const bool pays = !tensor.hadamard && rows_in_part * tensor.cols <= most_values;
-  return tensor.format.needs_part_amax() && pays ? stage.take<uint32_t>(tensor.parts) : nullptr;
+  return tensor.format.needs_part_amax() && pays ? stage.take<uint32_t>(int64_t{tensor.parts} + 1) : nullptr;
 }
 
 MatrixStack take_split_codes(Stage& stage, const QuantizedTensor& tensor, bool columnwise) {

@@ -53,8 +53,8 @@ struct QuantizeJob {
   MatrixStack rounded_columns;
   // Optional scratch [rows of x] for the GPU, where gathered splits need their amax and have no transform.
   uint32_t* token_amaxes = nullptr;
-  // Optional scratch [parts], with which the GPU measures and rounds NVFP4 in one kernel. Not for gathered
-  // rows.
+  // Optional scratch [parts + 1], with which the GPU measures and rounds NVFP4 in one kernel: a count for
+  // each part, and then that of the blocks that have started. Not for gathered rows.
   uint32_t* measured_tiles = nullptr;
 
   TURNOUT_HOST_DEVICE int32_t source_row(int32_t row) const {

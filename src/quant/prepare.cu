@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kThreads)
     reset_part(out, part, false);
     reset_part(out, part, true);
     if (measured_tiles != nullptr) measured_tiles[part] = 0;
+    if (measured_tiles != nullptr && part == 0) measured_tiles[out.parts] = 0;
   }
   const int band = blockIdx.x;
   if (!out.is_split || band >= out.bands) return;

@@ -60,13 +60,16 @@ struct Task {
 };
 
 // Each part has two blocks for each tile. The first half measure the tiles, and the others then round them
-// from the last one back, while L2 still has them. So a block waits only for blocks that started before it.
-__device__ __forceinline__ Task task_of_block(const QuantizeJob& job) {
+// from the last one back, while L2 still has them. Blocks are numbered as they start, which need not be in
+// the order of their indices, so one waits only for blocks that are running or done.
+__device__ __forceinline__ Task draw_task(const QuantizeJob& job, uint32_t& ticket) {
+  if (threadIdx.x == 0) ticket = atomicAdd(job.measured_tiles + job.out.parts, 1);
+  __syncthreads();
   const uint32_t width = job.out.tiles_per_band();
-  const uint32_t band = blockIdx.x / (2 * width);
+  const uint32_t band = ticket / (2 * width);
   const Part part = job.out.is_split ? job.part_of_band[band] : job.out.batch_of(band);
   const uint32_t tiles = pieces(part.rows, kTileSide) * width;
-  const uint32_t place = blockIdx.x - 2 * width * part.first_band;
+  const uint32_t place = ticket - 2 * width * part.first_band;
   const uint32_t index = place < tiles ? place : 2 * tiles - 1 - place;
   return {QuantizedTensor::tile_of(part, part.first_band + index / width, index % width), place < tiles};
 }
@@ -77,7 +80,8 @@ __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) round_tiles(Quantiz
   Shared<BFloat16>& shared = shared_memory<BFloat16>();
   ptx::await_previous_kernel();
   const bool measures_too = kFamily == Family::kNvFp4 && job.measured_tiles != nullptr;
-  const auto [tile, measures] = measures_too ? task_of_block(job) : Task{tile_to_encode(job), false};
+  const auto [tile, measures] =
+      measures_too ? draw_task(job, shared.ticket) : Task{tile_to_encode(job), false};
   if (tile.part.rows == 0) return;
   if (measures) {
     measure_tile(job, tile, aligned, shared);

@@ -22,6 +22,7 @@ struct Shared {
   StagedScales col_scales;
   uint32_t square_amax[kRunsPerTile * kRunsPerTile];  // bits, which order as magnitudes do
   float nvfp4_multipliers[2][kTileThreads];  // by copy and scale code: a look-up for a division per run
+  uint32_t ticket;
 };
 
 template <typename T>
