@@ -7,8 +7,8 @@
 //   up        dW_up = X^T dH;  dX = the sum of dH W_up^T
 //
 // The routing weights' gradient <dOut, Y> equals <G, A> + <dOut, b_down>, so neither A nor Y has to be kept.
-// A recipe gathers and quantizes the two operands of each product just before it, and no quantized copy is
-// kept. adapter.h says what a low-rank adapter adds.
+// A recipe quantizes each operand as it gathers it, and keeps no copy beyond the pass. A half that has both
+// its products makes the two copies of their gradient at once. adapter.h says what a low-rank adapter adds.
 #include "experts/products.h"
 #include "gemm/fallback/steps.h"
 #include "gemm/select.h"
@@ -18,8 +18,15 @@ namespace {
 
 using gemm::Finish;
 using gemm::Kind;
+using gemm::Multiplier;
 using gemm::Operand;
 using gemm::Problem;
+
+void perform(Call& call, const gemm::Recipe& recipe, const SortedRows& sorted,
+             const Multiplier::Sequence& sequence) {
+  const auto* positions = static_cast<const int32_t*>(sorted.token_slots(false).position.data);
+  Stage::perform(call, [&](const Stage& stage) { Multiplier::perform(stage, recipe, positions, sequence); });
+}
 
 bool needs_copy(const Call& call, const Problem& product) {
   return (product.a.gathered || product.b.gathered) && !gemm::gathers_in_loader(call.queue(), product);
@@ -97,8 +104,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       layer.is_sorted() ? out.matrix() : slot_rows(layer, sorted, layer.hidden_size(), true);
   const bool in_parts = results.cols < layer.hidden_size();
   // Tokens that are not aligned are always copied, or the size of the batch would decide which kernel they
-  // get.
-  const bool loadable = !call.queue().on_gpu || in_parts || layer.x.matrix().rows_aligned();
+  // get. A recipe's own copy serves for that.
+  const bool loadable = !call.queue().on_gpu || in_parts || layer.recipe || layer.x.matrix().rows_aligned();
   // Beside packed weights that copy is not sorted, since their scratch would then depend on the strides.
   const bool stays_gathered = call.queue().on_gpu && layer.w_up.quantized && !layer.is_sorted();
   // The sort is what checks a map, and orders what is kept or adapted.
@@ -107,7 +114,7 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
                             (loadable || stays_gathered) && !(layer.expert_map && call.checks_values());
   auto* counters = call.scratch<uint32_t>(call.queue().on_gpu ? gemm::kTokenCounters : 0);
 
-  const auto run_part = [&](Stage stage, int64_t first, int64_t count) {
+  const auto run_part = [&](Stage stage, Multiplier& multiplier, int64_t first, int64_t count) {
     sorted.take(first, count);
     Problem up = product_of(Kind::kFprop, layer, sorted, layer.w_up, layer.w_gate);
     up.a = sorted.tokens(layer.x.matrix().row_range(first, count));
@@ -140,8 +147,8 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
       return multiply_and_sum(stage, down, sum);
     }
     if (layer.recipe) {
-      gemm::run_by_recipe(stage, layer.recipe, up);
-      gemm::run_by_recipe(stage, layer.recipe, down);
+      multiplier.run(stage, up);
+      multiplier.run(stage, down);
     } else if (layer.lora_up || layer.lora_down) {
       gemm::run(stage, up);
       AdapterSteps(stage, layer.lora_down, down).project(stage);
@@ -152,10 +159,10 @@ void forward(Call& call, const Layer& layer, const Tensor& preactivation, const 
     }
     if (!layer.is_sorted()) stage.launch(sum);
   };
-  Stage::perform(call, [&](const Stage& stage) {
+  perform(call, layer.recipe, sorted, [&](const Stage& stage, Multiplier& multiplier) {
     int64_t first = 0;
     do {
-      run_part(stage, first, min_of(part, tokens - first));
+      run_part(stage, multiplier, first, min_of(part, tokens - first));
     } while ((first += part) < tokens);
   });
 }
@@ -181,7 +188,7 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
   wgrad.out = {grads.w_down.stack()};
   wgrad.epilogue.accumulate = grads.accumulate;
 
-  Stage::perform(call, [&](Stage stage) {
+  perform(call, layer.recipe, sorted, [&](Stage stage, Multiplier& multiplier) {
     sorted.sort(stage, weights_gradient.local_ids());
     dgrad.a = wgrad.b = tokens;
     AdapterSteps adapter(stage, layer.lora_down, dgrad, multiplies);
@@ -192,9 +199,9 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
           stage, {Operand::rows(preactivation.matrix()), layer.activation, sorted.row_slots(false)});
     });
     wgrad.b = dgrad.a;
-    if (multiplies) gemm::run_by_recipe(stage, layer.recipe, dgrad);
+    if (multiplies) multiplier.run(stage, dgrad, static_cast<bool>(grads.w_down));
     weights_gradient.finish(stage, sorted, grad_out.matrix());
-    if (grads.w_down) gemm::run_by_recipe(stage, layer.recipe, wgrad);
+    if (grads.w_down) multiplier.run(stage, wgrad);
     if (grads.b_down) gemm::run(stage, bgrad_of(sorted, dgrad.slots, tokens, grads.b_down));
   });
 }
@@ -211,16 +218,20 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
   const bool copies = needs_x && (layer.weighs_inputs() || needs_copy(call, wgrad));
   // Sorted rows get their gradient straight from the dgrad, unless it is still to be weighted.
   const bool in_place = layer.is_sorted() && !layer.weighs_inputs();
-  const bool needs_rows = (grads.x || grads.weights) && !in_place;
+  const bool multiplies = grads.x || grads.weights;
+  const bool needs_rows = multiplies && !in_place;
   // A step's memory peaks here, so x is copied half of its columns at a time, unless a scale may span them.
   const int64_t d = layer.hidden_size();
   const int64_t part = !copies || recipe ? d : min_of(d, round_up<int64_t>(ceil_div<int64_t>(d, 2), 256));
   // First the sorted copy of x, then the gradient of each row.
   const bool only_summed = !copies && !grads.weights;
-  const Matrix rows =
-      needs_rows || copies ? slot_rows(layer, sorted, needs_rows ? d : part, only_summed) : Matrix{};
+  // Without that copy, a recipe's wgrad has the room for its own.
+  const bool takes_rows_late = recipe && needs_rows && !copies && !sorted.borrow(d, d);
+  Matrix rows = (needs_rows || copies) && !takes_rows_late
+                    ? slot_rows(layer, sorted, needs_rows ? d : part, only_summed)
+                    : Matrix{};
 
-  Stage::perform(call, [&](Stage stage) {
+  perform(call, recipe, sorted, [&](Stage stage, Multiplier& multiplier) {
     sorted.sort(stage);
     for (int64_t first = 0; needs_x && first < d; first += part) {
       const int64_t count = min_of(part, d - first);
@@ -232,21 +243,21 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
         wgrad.a = sorted.copy(stage, wgrad.a, rows.columns(0, count), layer.weighs_inputs());
       wgrad.out = part_of(grads.w_gate);
       (layer.w_gate.tensor ? wgrad.last_out : wgrad.out) = part_of(grads.w_up);
-      gemm::run_by_recipe(stage, recipe, wgrad);
+      multiplier.run(stage, wgrad, multiplies);
     }
     if (grads.b_up) gemm::run(stage, bgrad_of(sorted, {}, grad, grads.b_up));
 
     Problem dgrad = product_of(Kind::kDgrad, layer, sorted, layer.w_up, layer.w_gate);
     dgrad.a = grad;
-    const bool multiplies = grads.x || grads.weights;
     AdapterSteps(stage, layer.lora_up, dgrad, multiplies)
         .differentiate(stage, {sorted.tokens(layer.x.matrix()), {}, sorted.row_slots(layer.weighs_inputs())});
     if (!multiplies) return;
+    if (takes_rows_late) rows = stage.take_matrix(layer.x.dtype(), layer.rows(), d);
     const dispatch::Slots slots = sorted.token_slots(layer.weighs_inputs());
     if (!in_place && rows.cols < d) return multiply_and_sum(stage, dgrad, {rows, slots, grads.x.matrix()});
     dgrad.out = Operand::rows(in_place ? grads.x.matrix() : rows);
     dgrad.epilogue.zero_fill = in_place;
-    gemm::run_by_recipe(stage, recipe, dgrad);
+    multiplier.run(stage, dgrad);
     if (in_place) return;
     if (grads.x) stage.launch(dispatch::GatherReduce{rows, slots, grads.x.matrix()});
     if (grads.weights) stage.launch(dispatch::RowDots{layer.x.matrix(), rows, slots, grads.weights.matrix()});

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "gemm/cublaslt/verdict.h"
+#include "gemm/fallback/fallback.h"
 #include "gemm/fallback/steps.h"
 #include "gemm/select.h"
 #include "quant/descriptor.h"
@@ -114,7 +115,22 @@ MatrixStack join(Stage& stage, const MatrixStack& first, const MatrixStack& seco
   return joined;
 }
 
+// Has the job write that copy.
+void add_copy(quant::QuantizeJob& job, const RowsCopy& copy) {
+  const bool columnwise = copy.tensor.col.present;
+  (columnwise ? job.out.col : job.out.row) = copy.tensor.copy(columnwise);
+  (columnwise ? job.rounded_columns : job.rounded_rows) = copy.rounded;
+  job.out.hadamard |= copy.tensor.hadamard;
+}
+
 }  // namespace
+
+Operand RowsCopy::operand() const {
+  return {
+      .data = rounded ? rounded : MatrixStack{{.rows = tensor.rows, .cols = tensor.cols, .dtype = dtype}, 1},
+      .quantized = &tensor,
+      .columnwise = tensor.col.present};
+}
 
 Quantizer::Quantizer(const Stage& stage, const Recipe& recipe, const Problem& product, bool rounds)
     : stage_(stage),
@@ -132,19 +148,56 @@ bool Quantizer::rounds(DType values) const {
   return rounds_ && values == DType::kBFloat16 && !rules_.rows.has_float_scales();
 }
 
-Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
-  if (!product_.by_recipe || operand.quantized != nullptr) return *this;
-  const GroupTable& groups = product_.groups;
-  const bool columnwise = product_.kind == Kind::kWgrad;
-  QuantizedTensor out{.format = rules_.rows,
+quant::Format Quantizer::format_of_rows(bool is_gradient) const {
+  quant::Format format = rules_.rows;
+  format.e5m2 = is_gradient && rules_.e5m2_gradients;
+  return format;
+}
+
+// Whether `a` is rounded before it is gathered. No scale of it may depend on a row's group.
+bool Quantizer::rounds_tokens() const {
+  const Operand& a = product_.a;
+  return product_.kind != Kind::kWgrad && a.gathered && rounds(a.dtype()) && !rules_.rows.needs_part_amax() &&
+         a.matrix().rows < product_.groups.likely_rows();
+}
+
+// Whether the product then gathers those, as it would any plain values.
+bool Quantizer::gathers_tokens() const {
+  Problem plain = product_;
+  plain.by_recipe = false;
+  plain.b.quantized = plain.second.b.quantized = nullptr;
+  return rounds_tokens() && fallback::can_gather(product_) && gathers_in_loader(stage_.queue(), plain);
+}
+
+void Quantizer::round_tokens(bool is_gradient, const int32_t* positions) {
+  const Matrix tokens = product_.a.matrix();
+  const bool gathers = gathers_tokens();
+  const Operand rounded = Operand::rows(
+      stage_.take_matrix(DType::kBFloat16, gathers ? tokens.rows : product_.groups.rows, tokens.cols),
+      gathers);
+  QuantizedTensor out{.format = format_of_rows(is_gradient),
+                      .rows = checked_length(tokens.rows),
+                      .cols = checked_length(tokens.cols),
+                      .row = {.present = true}};
+  out.bands = quant::pieces(out.rows, kTileSide);
+  stage_.launch(quant::QuantizeJob{.x = product_.a.data,
+                                   .out = out,
+                                   .rounding = rounding_of(rules_, out.format, tokens.dtype),
+                                   .k = product_.slots.k,
+                                   .positions = gathers ? nullptr : positions,
+                                   .rounded_rows = rounded.data});
+  product_.a = rounded;
+}
+
+RowsCopy Quantizer::take_copy(const Operand& operand, bool is_gradient, bool columnwise) {
+  QuantizedTensor out{.format = format_of_rows(is_gradient),
                       .hadamard = columnwise && rules_.hadamard,
                       .is_split = true,
                       .is_scratch = true,
-                      .parts = groups.count,
-                      .rows = checked_length(operand.gathered ? groups.rows : operand.matrix().rows),
-                      .cols = checked_length(operand.matrix().cols),
-                      .offsets = stage_.take<int32_t>(2 * (int64_t{groups.count} + 1))};
-  out.format.e5m2 = is_gradient && rules_.e5m2_gradients;
+                      .parts = product_.groups.count,
+                      .rows = checked_length(operand.gathered ? product_.groups.rows : operand.matrix().rows),
+                      .cols = checked_length(operand.matrix().cols)};
+  out.offsets = stage_.take<int32_t>(2 * (int64_t{out.parts} + 1));
   out.bands = quant::bands_for(out.rows, out.parts);
   MatrixStack rounded;
   if (rounds(operand.dtype())) {
@@ -154,24 +207,45 @@ Quantizer& Quantizer::rows(Operand& operand, bool is_gradient) {
     (columnwise ? out.col : out.row).codes = take_split_codes(stage_, out, columnwise);
   }
   take_scales(stage_, out, columnwise, out.bands, kTileSide);
-  stage_.for_each(groups.count, SplitsOfGroups{groups, out.offsets, out.first_bands()});
-  quant::Rounding rounding = rounding_of(rules_, out.format, operand.dtype());
-  rounding.stochastic = is_gradient && rules_.stochastic_gradients;
-  rounding.seed = seed_;
+  return {out, rounded, operand.dtype()};
+}
+
+// A dgrad that gathers the rounded tokens has no copy to make.
+std::optional<RowsCopy> Quantizer::take_other_copy() {
+  if (!product_.by_recipe || product_.groups.rows == 0 || gathers_tokens()) return {};
+  return take_copy(gradient_of(product_), true, product_.kind != Kind::kWgrad);
+}
+
+Quantizer& Quantizer::rows(Operand& operand, bool is_gradient, const int32_t* positions,
+                           const std::optional<RowsCopy>& other) {
+  if (!product_.by_recipe || operand.quantized != nullptr) return *this;
+  if (!other && rounds_tokens()) {
+    round_tokens(is_gradient, positions);
+    return *this;
+  }
+  const GroupTable& groups = product_.groups;
+  RowsCopy own = take_copy(operand, is_gradient, product_.kind == Kind::kWgrad);
+  if (other) own.tensor.offsets = other->tensor.offsets;  // which stay for longer
+  quant::QuantizeJob job{.x = operand.data,
+                         .out = own.tensor,
+                         .rounding = rounding_of(rules_, own.tensor.format, operand.dtype()),
+                         .part_of_band = stage_.take<quant::Part>(own.tensor.bands),
+                         .order = operand.gathered ? product_.slots.order : nullptr,
+                         .k = product_.slots.k};
+  job.rounding.stochastic = is_gradient && rules_.stochastic_gradients;
+  job.rounding.seed = seed_;
+  add_copy(job, own);
+  if (other) add_copy(job, *other);
   const int64_t tokens = operand.matrix().rows;
-  const bool by_tokens =
-      operand.gathered && out.format.needs_part_amax() && !out.hadamard && 2 * tokens <= groups.likely_rows();
-  stage_.launch(quant::QuantizeJob{
-      operand.data, out, rounding, stage_.take<quant::Part>(out.bands),
-      operand.gathered ? product_.slots.order : nullptr, product_.slots.k, nullptr,
-      columnwise ? MatrixStack{} : rounded, columnwise ? rounded : MatrixStack{},
-      by_tokens ? stage_.take<uint32_t>(tokens) : nullptr,
-      rounded && !operand.gathered ? take_counts(stage_, out, groups.likely_rows() / groups.count)
-                                   : nullptr});
-  operand = {rounded ? rounded
-                     : MatrixStack{{.rows = out.rows, .cols = out.cols, .dtype = operand.dtype()}, 1}};
-  operand.quantized = &copies_.emplace_back(out);
-  operand.columnwise = columnwise;
+  if (operand.gathered && job.out.format.needs_part_amax() && !job.out.hadamard &&
+      2 * tokens <= groups.likely_rows())
+    job.token_amaxes = stage_.take<uint32_t>(tokens);
+  if (job.rounds() && !operand.gathered)
+    job.measured_tiles = take_counts(stage_, job.out, groups.likely_rows() / groups.count);
+  stage_.for_each(groups.count, SplitsOfGroups{groups, job.out.offsets, job.out.first_bands()});
+  stage_.launch(job);
+  operand = own.operand();
+  operand.quantized = &copies_.emplace_back(own.tensor);
   return *this;
 }
 
@@ -250,12 +324,11 @@ Quantizer& Quantizer::weights(std::optional<quant::QuantizeJob>* left) {
   return *this;
 }
 
-void run_by_recipe(const Stage& stage, const Recipe& recipe, const Problem& product) {
-  if (!recipe) return run(stage, product);
+void Multiplier::perform(const Stage& stage, const Recipe& recipe, const int32_t* positions,
+                         const Sequence& sequence) {
   const auto multiply = [&](bool rounds) {
-    Quantizer quantizer(stage, recipe, product, rounds);
-    product.kind == Kind::kWgrad ? quantizer.activations() : quantizer.weights();
-    (product.kind == Kind::kFprop ? quantizer.activations() : quantizer.gradients()).multiply(run);
+    Multiplier multiplier(recipe, positions, rounds);
+    sequence(stage, multiplier);
   };
   // Blackwell multiplies MXFP8's codes, and the scratch must serve any card.
   const bool may_need_codes =
@@ -263,6 +336,19 @@ void run_by_recipe(const Stage& stage, const Recipe& recipe, const Problem& prod
   if (may_need_codes && !stage.runs()) multiply(false);
   multiply(!may_need_codes || !stage.runs() ||
            (cublaslt::possible_paths() & TURNOUT_PATH_GROUPED_MXFP8) == 0);
+}
+
+void Multiplier::run(Stage& stage, Problem product, bool shares) {
+  if (!recipe_) return gemm::run(stage, product);
+  const std::optional<RowsCopy> ready = std::exchange(waiting_, {});
+  if (ready) gradient_of(product) = ready->operand();
+  Quantizer quantizer(stage, recipe_, product, rounds_);
+  if (shares) waiting_ = quantizer.take_other_copy();
+  stage = quantizer.stage();
+  product.kind == Kind::kWgrad ? quantizer.activations(positions_) : quantizer.weights();
+  product.kind == Kind::kFprop ? quantizer.activations(positions_)
+                               : quantizer.gradients(positions_, waiting_);
+  quantizer.multiply(gemm::run);
 }
 
 }  // namespace turnout::gemm
