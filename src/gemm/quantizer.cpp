@@ -79,23 +79,30 @@ MatrixStack take_weight_codes(Stage& stage, const QuantizedTensor& weights, bool
 
 // Whether the halves of a pair, of this length where they meet, can be quantized in turn without being
 // joined.
-bool splits_at_a_square(const quant::Format& format, int64_t length) {
-  return format.has_float_scales() && format.blocking == quant::Blocking::kSquare && length % kTileSide == 0;
+bool splits_between_blocks(const quant::Format& format, bool rounds, int64_t length) {
+  const bool has_squares = format.has_float_scales() && format.blocking == quant::Blocking::kSquare;
+  return (has_squares || (rounds && !format.needs_part_amax())) && length % format.block() == 0;
 }
 
-// Where such a half goes. Codes and scales are [out, in] in either copy, and a dgrad's halves meet along
-// `in`.
-QuantizedTensor half_of(QuantizedTensor weights, bool along_in, int64_t index) {
-  int& length = along_in == weights.col.present ? weights.rows : weights.cols;
+// Narrows a job to such a half. Codes and scales are [out, in] in either copy, and a dgrad's halves meet
+// along `in`.
+quant::QuantizeJob half_of(quant::QuantizeJob job, bool along_in, int64_t index) {
+  QuantizedTensor& weights = job.out;
+  const bool columnwise = weights.col.present;
+  int& length = along_in == columnwise ? weights.rows : weights.cols;
   length /= 2;
   weights.bands = weights.parts * quant::pieces(weights.rows, kTileSide);
-  const auto advance = [&](Matrix& matrix, int64_t steps) {
-    matrix = matrix.advanced(index * steps * (along_in ? matrix.col_stride : matrix.row_stride));
+  const auto advance = [&](Matrix& matrix, bool along_rows, int64_t steps) {
+    matrix = matrix.advanced(index * steps * (along_rows ? matrix.col_stride : matrix.row_stride));
   };
-  quant::Copy& copy = weights.col.present ? weights.col : weights.row;
-  advance(copy.codes.first, length);
-  advance(copy.scales.first, length / kTileSide);
-  return weights;
+  if (job.rounds()) {
+    advance((columnwise ? job.rounded_columns : job.rounded_rows).first, along_in != columnwise, length);
+    return job;
+  }
+  quant::Copy& copy = columnwise ? weights.col : weights.row;
+  advance(copy.codes.first, along_in, length);
+  advance(copy.scales.first, along_in, length / kTileSide);
+  return job;
 }
 
 // Two stacks side by side or one above the other, in the stride order of the first.
@@ -293,26 +300,25 @@ Quantizer& Quantizer::weights(std::optional<quant::QuantizeJob>* left) {
     (columnwise ? stored.col : stored.row).codes = take_weight_codes(stage_, stored, columnwise);
   }
   // The quantizer pads each row of a half's scales, by fewer than four.
-  const bool in_turn = up && splits_at_a_square(format, is_dgrad ? w.first.rows : w.first.cols);
+  const bool in_turn =
+      up && splits_between_blocks(format, rounds(w.first.dtype), is_dgrad ? w.first.rows : w.first.cols);
   take_scales(stage_, stored, columnwise, w.count, stored.rows, in_turn ? 4 : 0);
 
-  uint32_t* counts = rounded ? take_counts(stage_, stored, stored.rows) : nullptr;
-  const auto quantize = [&](const MatrixStack& values, const QuantizedTensor& to) {
-    const quant::QuantizeJob job{.x = columnwise ? values : values.transposed(),
-                                 .out = to,
-                                 .rounding = rounding_of(rules_, format, w.first.dtype),
-                                 .rounded_rows = columnwise ? MatrixStack{} : rounded,
-                                 .rounded_columns = columnwise ? rounded : MatrixStack{},
-                                 .measured_tiles = counts};
+  quant::QuantizeJob whole{.out = stored,
+                           .rounding = rounding_of(rules_, format, w.first.dtype),
+                           .measured_tiles = rounded ? take_counts(stage_, stored, stored.rows) : nullptr};
+  (columnwise ? whole.rounded_columns : whole.rounded_rows) = rounded;
+  const auto quantize = [&](const MatrixStack& values, quant::QuantizeJob job) {
+    job.x = columnwise ? values : values.transposed();
     if (left == nullptr || up) return stage_.launch(job);
     *left = job;
   };
   if (in_turn) {
-    quantize(w, half_of(stored, is_dgrad, 0));
-    quantize(up, half_of(stored, is_dgrad, 1));
+    quantize(w, half_of(whole, is_dgrad, 0));
+    quantize(up, half_of(whole, is_dgrad, 1));
   } else {
     Stage briefly = stage_;
-    quantize(up ? join(briefly, w, up, is_dgrad) : w, stored);
+    quantize(up ? join(briefly, w, up, is_dgrad) : w, whole);
   }
   product_.b = {.data = {{.rows = in, .cols = out, .dtype = w.first.dtype}, w.count}, .transposed = true};
   if (rounded) product_.b.data = columnwise ? rounded : rounded.transposed();
