@@ -43,8 +43,8 @@ struct QuantizeJob {
   // The rest is for products.
   const int32_t* order = nullptr;  // optional: row r of the splits is row order[r] / k of x
   int32_t k = 1;
-  // Or else, for `rounded_rows` alone and without splits: row r goes to each of the rows positions[r k + i]
-  // of them that is not -1.
+  // Or else [rows of x, k], for MXFP8's `rounded_rows` alone and without splits: the rows of it that each row
+  // of x goes to, or -1.
   const int32_t* positions = nullptr;
   // Optional, for all the MXFP8 or NVFP4 copies of bfloat16 values. In place of a copy's codes and their
   // scales, the job writes what an exact DequantizeJob would make of them, `as_stored` with the Hadamard
@@ -82,6 +82,9 @@ struct QuantizeJob {
     if (line >= tile.rows()) return;
     if (positions == nullptr) return store(line);
     const int32_t* places = positions + int64_t{tile.row + line} * k;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int i = 0; i < k; ++i) {
       if (places[i] >= 0) store(places[i] - tile.row);
     }

@@ -2,24 +2,24 @@
 // block loads its tile once for both copies. The row-wise one leaves from registers. The column-wise one then
 // replaces the values in shared memory, and leaves as a tile.
 #include "cuda/launch.h"
-#include "cuda/ptx/memory.cuh"
 #include "quant/round.h"
 #include "quant/tile_steps.cuh"
 
 namespace turnout::quant {
 namespace {
 
-// Eight lanes hold a row, 32 bytes each. Its two halves trade chunks, so that each store writes 128 bytes on
-// end.
+// Eight lanes hold a row, 32 bytes each. Its halves trade chunks, so that a store writes whole lines of L2.
 template <Family kFamily>
 __device__ __forceinline__ void round_rows(const QuantizeJob& job, const Tile& tile,
                                            Shared<BFloat16>& shared) {
   constexpr int kHalf = kRunsPerTile / 2;
+  constexpr int kChunk = cuda::kVectorLength<BFloat16>;
   const Encoder<kFamily> encoder(job, tile, false);
   const Matrix to = job.rounded_tile(tile, false);
   const bool is_right = (threadIdx.x & kHalf) != 0;
-  const int col = threadIdx.x % kHalf * kRunLength + (is_right ? kRunLength / 2 : 0);
-  BFloat16* const top = static_cast<BFloat16*>(to.data) + col;
+  const int col = threadIdx.x % kHalf * kRunLength + (is_right ? kChunk : 0);
+  auto* const top = reinterpret_cast<uint4*>(static_cast<BFloat16*>(to.data) + col);
+  const auto chunks_per_row = static_cast<int>(to.row_stride / kChunk);
   const int room = static_cast<int>(to.cols) - col;
   for_each_scaled_run<false>(
       job, encoder, shared, [&](const Run& run, BlockScale scale, int line, int run_index) {
@@ -34,9 +34,9 @@ __device__ __forceinline__ void round_rows(const QuantizeJob& job, const Tile& t
           right.words[i] = is_right ? own.words[4 + i] : traded;
         }
         job.for_each_place(tile, line, [&](int row) {
-          BFloat16* target = top + row * to.row_stride;
-          ptx::st_streaming_if(room > 0, target, bit_cast<uint4>(left));
-          ptx::st_streaming_if(room > kTileSide / 2, target + kTileSide / 2, bit_cast<uint4>(right));
+          uint4* target = top + int64_t{row} * chunks_per_row;
+          if (room > 0) __stcs(target, bit_cast<uint4>(left));
+          if (room > kTileSide / 2) __stcs(target + kTileSide / 2 / kChunk, bit_cast<uint4>(right));
         });
       });
 }
@@ -77,6 +77,7 @@ __device__ __forceinline__ Task draw_task(const QuantizeJob& job, uint32_t& tick
 template <Family kFamily>
 __global__ void __launch_bounds__(kTileThreads, kTilesPerSm) round_tiles(QuantizeJob job, bool aligned) {
   job.out.format.family = kFamily;  // now a constant, which folds the layout's branches
+  if (kFamily != Family::kMxFp8) job.positions = nullptr;
   Shared<BFloat16>& shared = shared_memory<BFloat16>();
   ptx::await_previous_kernel();
   const bool measures_too = kFamily == Family::kNvFp4 && job.measured_tiles != nullptr;
