@@ -208,6 +208,71 @@ def test_experts_product_by_product(device, name, activation, dtype, d, n):
             assert_close(got[field], want[field], roundings=2, dtype=dtype, fp8=up.fp8)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "d", "n", "weight_inputs"),
+    [(BF16, 264, 72, False), (BF16, 64, 544, False), (BF16, 45, 131, True), (FP32, 136, 40, False)],
+)
+@pytest.mark.parametrize("name", RECIPES)
+def test_gradients_that_share_a_pass_are_those_that_do_not(device, name, dtype, d, n, weight_inputs):
+    layer = random_layer(device, dtype, tokens=300, d=d, n=n, experts=4)
+    layer["ids"][layer["ids"] == 1] = -1
+    options = {"recipe": name, "seed": 7, "weight_inputs": weight_inputs}
+    h, grad_out = uneven(600, 2 * n, device=device).to(dtype), uneven(300, d, device=device).to(dtype)
+    halves = [
+        (_C.experts_down_backward, {"preactivation": h, "grad_out": grad_out}, ("preactivation", "w_down")),
+        (_C.experts_up_backward, {"grad_preactivation": h}, ("x", "w_up")),
+    ]
+    for half, inputs, fields in halves:
+        together, apart = (
+            {f"grad_{field}": torch.zeros_like((layer | inputs)[field]) for field in fields} for _ in range(2)
+        )
+        half(layer, options, inputs, together)
+        for field, grad in apart.items():
+            half(layer, options, inputs, {field: grad})
+            assert grad.any()
+        assert_same_bits(together, apart)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp8_hybrid"])
+@pytest.mark.parametrize("weights", ["trained", "frozen", "fp8"])
+@pytest.mark.parametrize(("d", "n"), [(264, 72), (45, 131), (200, 912)])
+def test_tokens_are_rounded_as_their_slots_would_be(device, name, weights, d, n):
+    """Narrow products gather the rounded tokens. Wide ones, and those with FP8 weights, get them in rows."""
+    layer = random_layer(device, tokens=150, d=d, n=n, experts=4, k=3, bias=True)
+    layer["ids"][layer["ids"] == 1] = -1
+    del layer["b_down"]
+    layer["ids"][5], layer["x"][5] = -1, torch.nan
+    grad_out = uneven(150, d, device=device)
+    options = {"recipe": name, "frozen": ["x"] if weights == "trained" else ["x", "w_up", "w_down"]}
+    for field in ("w_up", "w_down") if weights == "fp8" else ():
+        options[field] = quantize_weight(layer.pop(field), format="fp8", block=(128, 128))
+    slots = {field: layer[field].reshape(-1, 1) for field in ("ids", "weights")}
+    slots["x"] = layer["x"].repeat_interleave(3, dim=0)
+    got = differentiate(experts, layer, grad_out, **options)
+    want = differentiate(experts, layer | slots, grad_out.repeat_interleave(3, dim=0), **options)
+    assert_close(got.pop("out"), want.pop("out").double().view(150, 3, d).sum(1), roundings=2)
+    assert_same_bits(got, want | {"weights": want["weights"].view(150, 3)})
+
+
+def test_mxfp8_takes_no_room_for_sorted_tokens_or_a_joined_pair():
+    layer = random_layer("cpu", tokens=512, d=1024, n=32, experts=8, k=8, pair=True)
+    layer["w_gate"], layer["w_up"] = layer["w_up"]
+    plain, rounded = (
+        _C.experts_down_backward.workspace_bytes(
+            layer,
+            recipe=recipe,
+            preactivation=torch.empty(4096, 64, dtype=BF16),
+            grad_out=layer["x"],
+            grad_weights=torch.empty_like(layer["weights"]),
+        )
+        for recipe in ("none", "mxfp8")
+    )
+    assert rounded - plain < 1.1 * (layer["x"].nbytes + layer["w_down"].nbytes)
+    layer |= {field: layer[field][:1] for field in ("x", "ids", "weights")}
+    forward = _C.experts.workspace_bytes(layer, recipe="mxfp8", out=torch.empty_like(layer["x"]))
+    assert forward < 1.2 * (layer["w_gate"].nbytes + layer["w_up"].nbytes)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, FP32])
 @pytest.mark.parametrize("name", RECIPES)
 def test_experts_stay_near_the_unquantized_ones(device, name, dtype):
