@@ -4,13 +4,14 @@
 // The formulas are problem.h's with T = bfloat16, and n is a multiple of 16. Each result is then quantized in
 // blocks along its rows, which are packed, aligned and followed by their scales (quant/blocks.h):
 //
-//   out                 FP8
-//   preactivation       uint8 for E3M4 (quant/e3m4.h): the gates and then the ups, each with blocks of their
-//   own grad_preactivation  FP8, in the order of the weights' columns. Where a block would hold the last
-//   gates and
-//                       the first ups, no one tile has all of it, so the gradient is stored as bfloat16.
+// - out is FP8.
+// - preactivation is uint8 for E3M4 (quant/e3m4.h): the gates and then the ups, each with blocks of their
+//   own, whose scales follow kept_range.h.
+// - grad_preactivation is FP8, in the order of the weights' columns. Where a block would hold the last gates
+//   and the first ups, no one tile has all of it, so the gradient is stored as bfloat16.
 #pragma once
 
+#include "gemm/kept_range.h"
 #include "gemm/problem.h"
 #include "quant/e3m4.h"
 
@@ -68,6 +69,7 @@ struct QuantizingEpilogue {
   static constexpr int kRuns = quant::kRunsPerThread;
 
   const Activation& activation;
+  const KeptRange& range;
   const Matrix& out;
   const Matrix& preactivation;
   const Matrix& grad_preactivation;
@@ -203,8 +205,33 @@ struct QuantizingEpilogue {
     return quant::team_amaxes(amaxes);
   }
 
-  TURNOUT_HOST_DEVICE void keep(const Share& share, const RunPair (&runs)[kRuns]) const {
-    const uint32_t amaxes = two_amaxes(share, runs, false);
+  // Returns the amaxes of what is in range, and saturates the rest there. That changes nothing in a block
+  // that is all in range, so a row's bits do not depend on the other teams' rows.
+  TURNOUT_HOST_DEVICE uint32_t narrow(const Share& share, RunPair (&runs)[kRuns], uint32_t amaxes) const {
+    RunPair counted[kRuns];
+    for (int i = 0; i < kRuns; ++i) {
+      TURNOUT_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        counted[i].first.words[j] = range.of_gates(runs[i].first.words[j]);
+        counted[i].second.words[j] = range.of_ups(runs[i].second.words[j], runs[i].first.words[j]);
+      }
+    }
+    // Times zero, an amax that is not finite gives NaN, and so it still spoils its scale.
+    amaxes = quant::larger_magnitudes(two_amaxes(share, counted, false), quant::pair_product(amaxes, 0));
+    for (RunPair& run : runs) {
+      TURNOUT_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        run.first.words[j] = quant::saturate_pair(run.first.words[j], quant::lows_of(amaxes, amaxes));
+        run.second.words[j] = quant::saturate_pair(run.second.words[j], quant::highs_of(amaxes, amaxes));
+      }
+    }
+    return amaxes;
+  }
+
+  TURNOUT_HOST_DEVICE void keep(const Share& share, RunPair (&runs)[kRuns]) const {
+    uint32_t amaxes = two_amaxes(share, runs, false);
+    if (quant::in_any_team(quant::larger_magnitudes(amaxes, range.ordinary) != range.ordinary))
+      amaxes = narrow(share, runs, amaxes);
     const auto store = [&](int i, int half, const quant::Pairs& run) {
       const quant::PowerScale scale = quant::e3m4_scale(amaxes >> (16 * half) & 0xFFFFU);
       quant::store_aligned(quant::code_at(preactivation, share.row, half * share.width + share.column(i)),

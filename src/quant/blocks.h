@@ -55,6 +55,30 @@ TURNOUT_HOST_DEVICE uint32_t pair_product(uint32_t a, uint32_t b) {
 #endif
 }
 
+// For each half of the words. What NaN gives is not defined.
+TURNOUT_HOST_DEVICE uint32_t clamp_pair(uint32_t pair, uint32_t least, uint32_t most) {
+#ifdef __CUDA_ARCH__
+  return bit_cast<uint32_t>(
+      __nv_bfloat162_raw(__hmin2(__hmax2(as_halves(pair), as_halves(least)), as_halves(most))));
+#else
+  return highs_of(bit_cast<uint32_t>(clamp(low_of(pair), low_of(least), low_of(most))),
+                  bit_cast<uint32_t>(clamp(high_of(pair), high_of(least), high_of(most))));
+#endif
+}
+
+TURNOUT_HOST_DEVICE uint32_t saturate_pair(uint32_t pair, uint32_t amaxes) {
+  return clamp_pair(pair, amaxes | 0x80008000U, amaxes);
+}
+
+// All ones in each half where `a` is below `b`.
+TURNOUT_HOST_DEVICE uint32_t less_mask(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __hlt2_mask(as_halves(a), as_halves(b));
+#else
+  return (low_of(a) < low_of(b) ? 0xFFFFU : 0) | (high_of(a) < high_of(b) ? 0xFFFF0000U : 0);
+#endif
+}
+
 // Two of a value that bfloat16 holds.
 TURNOUT_HOST_DEVICE uint32_t twice(float value) {
   return highs_of(bit_cast<uint32_t>(value), bit_cast<uint32_t>(value));
@@ -84,6 +108,14 @@ TURNOUT_HOST_DEVICE float team_sum(float term) {
     term += __shfl_xor_sync(kAllLanes, term, distance);
 #endif
   return term;
+}
+
+TURNOUT_HOST_DEVICE bool in_any_team(bool condition) {
+#ifdef __CUDA_ARCH__
+  return __any_sync(kAllLanes, condition);
+#else
+  return condition;
+#endif
 }
 
 inline constexpr uint32_t kInfiniteAmax = 0x7F80;
@@ -173,11 +205,7 @@ struct BlockItems {
     const int64_t row =
         team <= UINT32_MAX ? static_cast<uint32_t>(team) / blocks : static_cast<int64_t>(team / blocks);
     const bool exists = begin != nullptr ? row >= *begin && row < *end : row < rows;
-#ifdef __CUDA_ARCH__
-    if (!__any_sync(kAllLanes, exists)) return;
-#else
-    if (!exists) return;
-#endif
+    if (!in_any_team(exists)) return;
     body(BlockShare{static_cast<int>(row), static_cast<int>(team - row * blocks),
                     static_cast<int>(item % kThreads), exists ? width : 0});
   }

@@ -62,6 +62,22 @@ def e3m4(codes):
     return torch.where(codes > 127, -magnitude, magnitude)
 
 
+def saturated(h, activation, interleaved):
+    """Each block ends at the largest of its values whose size matters."""
+    depth = {"swiglu": 14, "swiglu_oai": 14, "geglu": 7, "relu2": 0}[activation]
+    ceiling = 7 * 17 / 16 if activation == "swiglu_oai" else torch.inf
+    h = h.clone()
+    gates, ups = (
+        (h[:, ::2], h[:, 1::2]) if interleaved else h.chunk(2, 1) if activation in GATED else (h, 0 * h)
+    )
+    counted = gates.clamp(-depth, ceiling), ups.clamp(-ceiling, ceiling) * (gates >= -depth)
+    for values, counts in zip((gates, ups), counted, strict=True):
+        for block, count in zip(values.split(128, 1), counts.split(128, 1), strict=True):
+            amax = count.abs().amax(1, keepdim=True)
+            block.clamp_(-amax, amax)
+    return h
+
+
 @pytest.mark.parametrize(
     ("activation", "interleaved", "d", "n", "hybrid"),
     [
@@ -79,6 +95,7 @@ def test_product_by_product(device, activation, interleaved, d, n, hybrid):
     gated = activation in GATED
     layer = random_layer(device, tokens=420, d=d, n=n, experts=4, gated=gated, bias=True)
     layer["ids"][layer["ids"] == 1] = -1
+    layer["b_up"][2, 6] = -50
     x, ids, weights, w_up, w_down, _, b_down = layer.values()
     grad_out = torch.randn_like(x) * 2 ** (8 * torch.rand(len(x), 1, device=device)).to(BF16)
     options = {"activation": activation, "interleaved": interleaved, "recipe_options": int(hybrid)}
@@ -92,7 +109,7 @@ def test_product_by_product(device, activation, interleaved, d, n, hybrid):
     tokens, expert, s = slots // 2, ids.flatten()[slots], weights.flatten()[slots, None].double()
     h = decoded(kept, width, 1 + gated, e3m4)[: len(slots)]
     h = torch.stack(h.chunk(2, dim=1), dim=2).flatten(1) if interleaved else h
-    plain_h = plain_h[: len(slots)].double()
+    plain_h = saturated(plain_h[: len(slots)].double(), activation, interleaved)
     assert ((h - plain_h).abs() <= plain_h.abs() / 31 + plain_h.abs().amax(1, keepdim=True) / 1700).all()
     assert abs((h * plain_h).sum() / plain_h.square().sum() - 1) < 1e-3
 
@@ -131,6 +148,7 @@ def assert_not_much_worse_than_with_16_bit_buffers(layer, **options):
         assert relative_error(got[field], want[field]) <= 1.25 * relative_error(plain[field], want[field]), (
             field
         )
+    return got
 
 
 @pytest.mark.parametrize(
@@ -144,11 +162,54 @@ def test_no_gradient_is_much_worse_than_with_16_bit_buffers(device, options):
     assert_not_much_worse_than_with_16_bit_buffers(layer, **options)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a dead gate sets its block's 8-bit scale")
-def test_a_dead_gate_leaves_its_neighbours_their_gradients():
-    layer = random_layer("cpu", tokens=500, d=128, n=128, experts=4, bias=True)
+@pytest.mark.parametrize("gate", [-1e3, -1e6])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_dead_gate_leaves_its_neighbours_their_gradients(device, activation, gate):
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=4, gated=activation in GATED, bias=True)
+    layer["b_up"][:, 0] = gate
+    assert_not_much_worse_than_with_16_bit_buffers(layer, activation=activation)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("gate", "up", "options"),
+    [
+        (-1e3, 1e4, {}),
+        (-1e3, -1e4, {"activation": "geglu"}),
+        (1e4, 0, {"activation": "swiglu_oai"}),
+        (0, -1e4, {"activation": "swiglu_oai"}),
+        (1e4, 1e4, {"limit": 1.7}),
+        (-1e4, 0, {"activation": "swiglu_oai", "alpha": 0.5}),
+        (-1e4, 0, {"activation": "swiglu_oai", "alpha": 1e4}),
+    ],
+)
+def test_a_value_whose_size_does_not_matter_sets_no_scale(device, gate, up, options, interleaved):
+    """Nor does it get a gradient of its own, beside those of its neighbours."""
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=4, bias=True)
+    columns = [74, 75] if interleaved else [37, 165]
+    layer["b_up"][:, columns] = torch.tensor([gate, up]).to(layer["b_up"])
+    got = assert_not_much_worse_than_with_16_bit_buffers(layer, interleaved=interleaved, **options)["b_up"]
+    outliers = [column for column, value in zip(columns, (gate, up), strict=True) if value]
+    assert got[:, outliers].abs().max() < 1e-3 * got.abs().mean()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "swiglu"])
+def test_a_dead_gate_stays_dead_beside_huge_live_ones(device, activation):
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=4, gated=activation in GATED, bias=True)
+    layer["x"] *= 1e5
+    assert_not_much_worse_than_with_16_bit_buffers(layer, activation=activation)
+
+
+@pytest.mark.parametrize("fault", [-torch.inf, torch.inf, torch.nan])
+@pytest.mark.parametrize("column", [1, 128, 129], ids=["gate", "up of a dead gate", "up"])
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai"])
+def test_a_value_that_is_not_finite_does_not_saturate(device, activation, column, fault):
+    layer = random_layer(device, tokens=40, d=32, n=128, experts=2, bias=True)
     layer["b_up"][:, 0] = -1000
-    assert_not_much_worse_than_with_16_bit_buffers(layer)
+    layer["b_up"][0, column] = fault
+    got = differentiate(experts, layer, layer["x"], activation=activation, **FUSED)
+    for field in ("w_up", "w_down", "b_up"):
+        assert got[field].flatten(1).isfinite().all(1).tolist() == [False, True], field
 
 
 @pytest.mark.xfail(raises=AssertionError, strict=True, reason="the gradient of b_up sums FP8 codes")

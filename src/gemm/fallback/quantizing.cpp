@@ -16,9 +16,9 @@ void store_then_quantize(Stage stage, const Problem& product, const Store& store
   const quant::BlockItems items{groups.rows, static_cast<int32_t>(product.output_width()),
                                 &groups.summary->begin, &groups.summary->end};
   const auto pass = [&]<Finish kFinish>() {
-    stage.for_each(
-        items.count(stage.queue()),
-        QuantizingPass<kFinish>{items, stored, product.slots, product.out.matrix(), product.epilogue});
+    stage.for_each(items.count(stage.queue()),
+                   QuantizingPass<kFinish>{items, stored, product.slots, product.out.matrix(),
+                                           product.epilogue, kept_range(product.epilogue.activation)});
   };
   if (product.epilogue.finish == Finish::kActivate) return pass.operator()<Finish::kActivate>();
   pass.operator()<Finish::kActivateGrad>();

@@ -12,11 +12,12 @@ struct QuantizingPass {
   RowSlots slots;
   Matrix out;
   Epilogue epilogue;
+  KeptRange range;
 
   TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
     const Activation& activation = epilogue.activation;
-    const QuantizingEpilogue finisher{activation, out, epilogue.preactivation, epilogue.grad_preactivation,
-                                      epilogue.dots};
+    const QuantizingEpilogue finisher{
+        activation, range, out, epilogue.preactivation, epilogue.grad_preactivation, epilogue.dots};
     items.with_share(item, [&](const quant::BlockShare& share) {
       const auto run_at = [&](int column) {
         return quant::load_pairs<quant::Pairs>(stored, true, share.row, column);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/tensor_map.h"
+#include "gemm/kept_range.h"
 #include "gemm/problem.h"
 #include "gemm/sm90/tiling.h"
 
@@ -44,6 +45,7 @@ struct Params {
   Scales a_scales;
   Scales b_scales;  // or the factors of a product that is not scaled
   const int32_t* first_blocks;
+  KeptRange kept_range;
   uint32_t
       awaited_squares;      // of each group's weights, if the kernel before this one is still quantizing them
   cuda::TensorMap out_map;  // for 16-bit results, in boxes of one warp's rows

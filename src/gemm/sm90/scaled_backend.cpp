@@ -127,6 +127,7 @@ void run_quantizing(void* stream, const Problem& product, uint32_t awaited_squar
   params.awaited_squares = awaited_squares;
   params.slots = product.slots;
   params.activation = epilogue.activation;
+  params.kept_range = kept_range(epilogue.activation);
   params.preactivation = epilogue.preactivation;
   params.grad_preactivation = epilogue.grad_preactivation;
   params.dots = epilogue.dots;

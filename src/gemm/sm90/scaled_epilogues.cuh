@@ -96,7 +96,8 @@ class StagedPieces {
 };
 
 __device__ __forceinline__ QuantizingEpilogue finisher_of(const Params& params) {
-  return {params.activation, params.out.first, params.preactivation, params.grad_preactivation, params.dots};
+  return {params.activation,    params.kept_range,         params.out.first,
+          params.preactivation, params.grad_preactivation, params.dots};
 }
 
 // A gated activation needs wide tiles, each of which gives one block.
