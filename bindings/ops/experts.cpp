@@ -43,6 +43,7 @@ const bool kExperts = [] {
                                   FIELD(grad_w_up),
                                   FIELD(grad_w_gate),
                                   FIELD(grad_b_up),
+                                  FIELD(fused_grad_b_up),
                                   FIELD(accumulate),
                                   recipe_field<Args>(),
                                   FIELD(seed),

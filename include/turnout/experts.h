@@ -91,7 +91,7 @@ typedef struct turnout_experts_args {
   const DLTensor* grad_x;
   const DLTensor* grad_w_up;
   const DLTensor* grad_w_gate;
-  const DLTensor* grad_b_up;
+  const DLTensor* grad_b_up; /* the fused FP8 layer has fused_grad_b_up instead */
 
   /* More of the layer. Each quantized weight takes the place of its tensor and has no gradient: L batches
    * with a row-wise copy and `transposed` set, as in turnout_grouped_gemm_args. Gate and up have one format.
@@ -146,6 +146,10 @@ typedef struct turnout_experts_args {
    * its workspace, and a query says so. With c < d, `out` and grad_x are computed c columns at a time, which
    * needs plain weights and no recipe, adapter or batch_invariant. A multiple of 256 is fastest. */
   const DLTensor* row_scratch;
+
+  /* An optional output of the down half in the fused FP8 layer, where it takes the place of grad_b_up. Only
+   * that half sees the gradient of the pre-activations before it is quantized. */
+  const DLTensor* fused_grad_b_up;
 } turnout_experts_args;
 
 TURNOUT_API turnout_status turnout_experts(const turnout_experts_args* args, const turnout_context* context);

@@ -297,10 +297,14 @@ void call_down_backward(Call& call, const Args& args) {
   require(!fused || !gradient || args.preactivation->data == nullptr || gradient.numel() == 0 ||
               gradient.data() != preactivation.data(),
           "a uint8 grad_preactivation must be a buffer of its own, got that of preactivation");
+  require(fused || args.fused_grad_b_up == nullptr,
+          "fused_grad_b_up needs a uint8 preactivation (otherwise the up half writes grad_b_up), got ",
+          preactivation);
   (fused ? fp8::down_backward : down_backward)(
       call, layer, preactivation, grad_out,
       {gradient, read_gradient(call, args.grad_w_down, "grad_w_down", layer.w_down, accumulate),
        read_gradient(call, args.grad_b_down, "grad_b_down", layer.b_down),
+       read_gradient(call, args.fused_grad_b_up, "fused_grad_b_up", layer.b_up),
        layer.weighs_inputs() ? Tensor() : read_weights_gradient(call, args, layer), accumulate});
 }
 
@@ -311,7 +315,11 @@ void call_up_backward(Call& call, const Args& args) {
   const bool accumulate = args.accumulate != 0;
   const Tensor gradient =
       expect_preactivations(call.input(args.grad_preactivation, "grad_preactivation"), layer);
-  (is_of_fused_fp8(gradient) ? fp8::up_backward : up_backward)(
+  const bool fused = is_of_fused_fp8(gradient);
+  require(!fused || args.grad_b_up == nullptr,
+          "grad_b_up must be left out beside a uint8 grad_preactivation (the down half writes "
+          "fused_grad_b_up), got both");
+  (fused ? fp8::up_backward : up_backward)(
       call, layer, gradient,
       {read_gradient(call, args.grad_x, "grad_x", layer.x).expect_dtype_of(layer.x),
        read_gradient(call, args.grad_w_up, "grad_w_up", layer.w_up, accumulate),

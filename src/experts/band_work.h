@@ -1,6 +1,7 @@
 // The small steps that go through the groups' bands, for core/each.h.
 #pragma once
 
+#include "gemm/fallback/quantizing.h"
 #include "gemm/fallback/steps.h"
 #include "quant/block_copies.h"
 
@@ -26,42 +27,70 @@ struct TabulateBands {
   }
 };
 
-// An item is a run of columns in one band.
-struct SumBands {
+// The epilogue of the down half's dgrad, which also sums each band's rows of dH before they are quantized. A
+// warp takes one block of all the band's rows, which its teams take in turn. An item is a lane, and on the
+// CPU the first does it all.
+struct DifferentiateBands {
   const quant::Band* bands;
-  Matrix codes;  // with their scales behind them
-  float* sums;   // [bands, columns]
+  int32_t width;  // of the activations
+  gemm::DeferredEpilogue deferred;
+  float* sums;  // [bands, columns of dH]
+
+  TURNOUT_HOST_DEVICE int64_t items_per_band() const {
+    return int64_t{quant::pieces(width, quant::kTileSide)} * kWarpSize;
+  }
 
   TURNOUT_HOST_DEVICE void operator()(int64_t item) const {
-    constexpr int kInFlight = 4;
-    const int64_t runs = codes.cols / quant::kRunLength;
-    const quant::Band band = bands[item / runs];
-    const auto column = static_cast<int>(item % runs * quant::kRunLength);
-    quant::Run total{};
-    for (int first = 0; first < band.rows; first += kInFlight) {
-      quant::Words<16> words[kInFlight] = {};
-      float scales[kInFlight] = {};
-      TURNOUT_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i >= band.rows) continue;
-        const int row = band.first_row + first + i;
-        words[i] = quant::load_aligned<quant::Words<16>>(quant::code_at(codes, row, column));
-        scales[i] = *quant::scale_behind(codes, row, column / quant::kTileSide);
+    constexpr int kThreads = quant::kRunsPerTile / kRuns;
+    constexpr int kTeams = kThreads == 1 ? 1 : kWarpSize / kThreads;
+    const int64_t index = item / items_per_band();
+    const auto block = static_cast<int>(item % items_per_band() / kWarpSize);
+    const auto lane = static_cast<int>(item % kWarpSize);
+    const int team = lane / kThreads;
+    const quant::Band band = bands[index];
+    if (team >= kTeams || band.rows == 0) return;
+
+    quant::Run firsts[kRuns] = {};
+    quant::Run seconds[kRuns] = {};
+    for (int first = 0; first < band.rows; first += kTeams) {
+      const bool exists = first + team < band.rows;
+      gemm::RunPair grads[kRuns];
+      deferred.differentiate({band.first_row + first + team, block, lane % kThreads, exists ? width : 0},
+                             grads);
+      for (int i = 0; i < kRuns && exists; ++i) {
+        add(grads[i].first, firsts[i]);
+        add(grads[i].second, seconds[i]);
       }
-      TURNOUT_UNROLL
-      for (int i = 0; i < kInFlight; ++i) add(words[i], scales[i], total);
     }
-    quant::store_aligned(sums + item * quant::kRunLength, total);
+
+    const gemm::QuantizingEpilogue finisher = deferred.finisher();
+    const quant::BlockShare share{0, block, lane % kThreads, team == 0 ? width : 0};
+    float* row = sums + index * finisher.grad_preactivation.cols;
+    for (int i = 0; i < kRuns; ++i) {
+      add_teams(firsts[i]);
+      add_teams(seconds[i]);
+      if (!share.has(i)) continue;
+      const int column = finisher.first_column(share, i);
+      quant::store_aligned(row + column, firsts[i]);
+      if (finisher.activation.gated)
+        quant::store_aligned(row + finisher.second_column(column, width), seconds[i]);
+    }
   }
 
  private:
-  TURNOUT_HOST_DEVICE void add(const quant::Words<16>& words, float scale, quant::Run& total) const {
-    quant::Run run;
-    quant::dispatch_fp8(codes.dtype, [&]<typename Fp8>() {
-      quant::decode_codes<quant::Family::kFp8, Fp8>(words, run.values);
-    });
+  static constexpr int kRuns = quant::kRunsPerThread;
+
+  TURNOUT_HOST_DEVICE static void add(const quant::Pairs& run, quant::Run& total) {
     TURNOUT_UNROLL
-    for (int i = 0; i < quant::kRunLength; ++i) total.values[i] += run.values[i] * scale;
+    for (int64_t i = 0; i < quant::kRunLength / 2; ++i) {
+      total.values[2 * i] += quant::low_of(run.words[i]);
+      total.values[2 * i + 1] += quant::high_of(run.words[i]);
+    }
+  }
+
+  TURNOUT_HOST_DEVICE static void add_teams(quant::Run& total) {
+    TURNOUT_UNROLL
+    for (float& value : total.values) value = quant::sum_over_teams(value);
   }
 };
 

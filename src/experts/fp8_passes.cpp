@@ -62,25 +62,33 @@ Problem wgrad_of(const Layer& layer, const SortedRows& sorted, const Bands& band
   return wgrad;
 }
 
-// Writes the codes of dH, and what `dgrad` asks for beside them.
+// Writes the codes of dH, the gradient of b_up, and what `dgrad` asks for beside them.
 void differentiate(Stage stage, const Layer& layer, const SortedRows& sorted, Problem dgrad,
-                   const Matrix& grad_out, const Tensor& buffer) {
+                   const Matrix& grad_out, const DownGradients& grads) {
   const DType dtype = gradients_type(layer);
+  const Tensor& buffer = grads.preactivation;
   const Matrix codes = buffer ? codes_in(buffer, layer, dtype)
                               : take_rows(stage, dtype, layer.rows(), layer.preactivation_width());
   const bool at_once = gemm::can_quantize_gradient(layer.activation, layer.expert_width());
   Matrix& stored = dgrad.epilogue.grad_preactivation;
   stored = at_once ? codes : take_rows(stage, DType::kBFloat16, codes.rows, codes.cols);
-  multiply(stage, layer, dgrad,
-           [&](Stage& rest, Problem& ready) { quantize_tokens(rest, sorted, grad_out, codes.dtype, ready); });
+  const auto give_rows = [&](Stage& rest, Problem& ready) {
+    quantize_tokens(rest, sorted, grad_out, dtype, ready);
+  };
+  if (grads.b_up) {
+    const gemm::DeferredEpilogue deferred(stage, dgrad);
+    multiply(stage, layer, deferred.storing(dgrad), give_rows);
+    const Bands bands(stage, sorted);
+    bands.differentiate_and_sum(stage, deferred, grads.b_up.matrix());
+  } else {
+    multiply(stage, layer, dgrad, give_rows);
+  }
   if (!at_once) quantize_rows(stage, sorted.groups(), stored, codes);
 }
 
-void up_parameter_gradients(Stage stage, const Layer& layer, const SortedRows& sorted, const Matrix& codes,
-                            const UpGradients& grads) {
+void up_weight_gradients(Stage stage, const Layer& layer, const SortedRows& sorted, const Matrix& codes,
+                         const UpGradients& grads) {
   const Bands bands(stage, sorted);
-  if (grads.b_up) bands.sum_rows(stage, codes, grads.b_up.matrix());
-  if (!grads.w_up && !grads.w_gate) return;
   Problem wgrad = wgrad_of(layer, sorted, bands, grads.accumulate);
   const Operand inputs =
       layer.weighs_inputs() ? weighted_inputs(stage, layer, sorted) : sorted.tokens(layer.x.matrix());
@@ -160,8 +168,8 @@ void down_backward(Call& call, const Layer& layer, const Tensor& preactivation, 
                       .activation = layer.activation,
                       .preactivation = codes_in(preactivation, layer, DType::kUInt8),
                       .dots = weights_gradient.dots()};
-    if (grads.preactivation || grads.w_down || grads.weights)
-      differentiate(stage, layer, sorted, dgrad, grad_out.matrix(), grads.preactivation);
+    if (grads.preactivation || grads.w_down || grads.weights || grads.b_up)
+      differentiate(stage, layer, sorted, dgrad, grad_out.matrix(), grads);
     weights_gradient.finish(stage, sorted, grad_out.matrix());
     if (grads.b_down) gemm::run(stage, bgrad_of(sorted, dgrad.slots, tokens, grads.b_down));
     if (!grads.w_down) return;
@@ -179,7 +187,7 @@ void up_backward(Call& call, const Layer& layer, const Tensor& grad_preactivatio
   const Matrix codes = codes_in(grad_preactivation, layer, gradients_type(layer));
   Stage::perform(call, [&](Stage stage) {
     sorted.sort(stage);
-    if (grads.w_up || grads.w_gate || grads.b_up) up_parameter_gradients(stage, layer, sorted, codes, grads);
+    if (grads.w_up || grads.w_gate) up_weight_gradients(stage, layer, sorted, codes, grads);
     if (!grads.x && !grads.weights) return;
 
     const bool in_place = layer.is_sorted() && !layer.weighs_inputs();

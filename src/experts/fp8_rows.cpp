@@ -34,7 +34,7 @@ void quantize_tokens(Stage& stage, const SortedRows& sorted, const Matrix& token
   const Matrix of_tokens = Matrix::packed(work.scales.data, DType::kFloat32, tokens.rows, work.scales.cols);
   product.a = {
       .data = {codes.row_range(0, tokens.rows), 1, 0}, .scales = {{of_tokens, 1, 0}}, .gathered = true};
-  if (work.copies > 1 && gemm::gathers_codes(stage, product)) {
+  if (work.copies > 1 && gemm::quantizes_results(product) && gemm::gathers_codes(stage, product)) {
     work.positions = nullptr;
     work.copies = 1;
     work.scales = of_tokens;
@@ -68,9 +68,11 @@ gemm::Operand Bands::quantize_columns(Stage& stage, const gemm::Operand& rows, D
           .scales = {.values = {{job.scales, columns, count_, 1, columns}, 1, 0}}};
 }
 
-void Bands::sum_rows(Stage stage, const Matrix& codes, const Matrix& out) const {
-  auto* sums = stage.take<float>(count_ * codes.cols);
-  stage.for_each(count_ * codes.cols / quant::kRunLength, SumBands{bands_, codes, sums});
+void Bands::differentiate_and_sum(Stage stage, const gemm::DeferredEpilogue& deferred,
+                                  const Matrix& out) const {
+  auto* sums = stage.take<float>(count_ * out.cols);
+  const DifferentiateBands work{bands_, static_cast<int32_t>(deferred.stored.cols), deferred, sums};
+  stage.for_each(count_ * work.items_per_band(), work);
   stage.for_each(out.rows * out.cols, SumGroups{sorted_.groups(), first_bands_, sums, out});
 }
 

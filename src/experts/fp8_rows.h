@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experts/sorted_rows.h"
+#include "gemm/fallback/quantizing.h"
 #include "quant/block_copies.h"
 
 namespace turnout::experts {
@@ -30,8 +31,8 @@ class Bands {
   const int32_t* first_bands() const { return first_bands_; }
   // The column-wise copy of bfloat16 rows, which may be gathered, or of a row-wise copy.
   gemm::Operand quantize_columns(Stage& stage, const gemm::Operand& rows, DType dtype) const;
-  // Of each group's rows of a row-wise copy.
-  void sum_rows(Stage stage, const Matrix& codes, const Matrix& out) const;
+  // Runs the epilogue that gives dH, and sums each group's rows of that before they are quantized.
+  void differentiate_and_sum(Stage stage, const gemm::DeferredEpilogue& deferred, const Matrix& out) const;
 
  private:
   const SortedRows& sorted_;

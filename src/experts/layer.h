@@ -49,6 +49,7 @@ struct DownGradients {
   Tensor preactivation;
   Tensor w_down;
   Tensor b_down;
+  Tensor b_up;  // only in the fused FP8 layer, whose up half does not give it
   Tensor weights;
   bool accumulate;
 };

@@ -75,7 +75,10 @@ struct QuantizingEpilogue {
   const Matrix& grad_preactivation;
   float* dots;
 
-  // Where the second of a RunPair lies among p's columns, from where the first does.
+  // Where the first of the share's RunPair i lies among p's columns, and from that, where the second does.
+  TURNOUT_HOST_DEVICE int first_column(const Share& share, int i) const {
+    return share.column(i) * (activation.interleaved ? 2 : 1);
+  }
   TURNOUT_HOST_DEVICE int second_column(int first, int width) const {
     return first + (activation.interleaved ? quant::kRunLength : width);
   }
@@ -107,11 +110,10 @@ struct QuantizingEpilogue {
     return kept;
   }
 
-  // load(i) gives the share's run i of G.
+  // load(i) gives the share's run i of G. `grads` is left with the gradient before it is quantized.
   template <typename Load>
   TURNOUT_HOST_DEVICE void differentiate_block(const Share& share, const KeptShare& kept, float row_weight,
-                                               Load&& load) const {
-    RunPair grads[kRuns];
+                                               Load&& load, RunPair (&grads)[kRuns]) const {
     quant::Pairs weighted[kRuns];
     float dot = 0;
     for (int i = 0; i < kRuns; ++i) {
@@ -256,7 +258,7 @@ struct QuantizingEpilogue {
         store_fp8(to, share.row, column, run,
                   amaxes >> (16 * (alternate ? share.run(i) / 4 : half)) & 0xFFFFU);
       };
-      const int column = share.column(i) * (alternate ? 2 : 1);
+      const int column = first_column(share, i);
       store(column, runs[i].first, 0);
       if (activation.gated) store(second_column(column, share.width), runs[i].second, 1);
     }

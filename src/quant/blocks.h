@@ -110,6 +110,16 @@ TURNOUT_HOST_DEVICE float team_sum(float term) {
   return term;
 }
 
+// Of the threads that have the same place in each of a warp's teams.
+TURNOUT_HOST_DEVICE float sum_over_teams(float term) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+  for (int distance = kRunsPerTile; distance < kWarpSize; distance *= 2)
+    term += __shfl_xor_sync(kAllLanes, term, distance);
+#endif
+  return term;
+}
+
 TURNOUT_HOST_DEVICE bool in_any_team(bool condition) {
 #ifdef __CUDA_ARCH__
   return __any_sync(kAllLanes, condition);

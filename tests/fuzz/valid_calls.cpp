@@ -389,13 +389,17 @@ class Layer {
     a_.input("preactivation", kept_type(), kept_shape());
     if (a_.maybe()) a_.output("grad_preactivation", kept_type(), kept_shape());
     gradients({"w_down", "b_down"}, !weight_inputs_);
+    if (fused_ && a_.draft.tensors.contains("b_up") && a_.maybe())
+      a_.output("fused_grad_b_up", a_.float_type(), a_.draft.tensors.at("b_up").shape);
     adapter_gradients("lora_down");
   }
 
   void up_backward() {
     a_.input("grad_preactivation", kept_type(), kept_shape());
     if (a_.maybe()) a_.output("grad_x", dtype_, x_);
-    gradients({"w_up", "w_gate", "b_up"}, weight_inputs_);
+    std::vector<std::string> names{"w_up", "w_gate"};
+    if (!fused_) names.emplace_back("b_up");
+    gradients(names, weight_inputs_);
     adapter_gradients("lora_up");
   }
 

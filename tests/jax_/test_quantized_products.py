@@ -147,6 +147,17 @@ def test_the_fused_fp8_layer_keeps_bytes(cpu):
     assert kept == [IDS.size * (96 + 96 // 32 + 8)]
 
 
+def test_the_fused_fp8_layer_gives_the_bias_its_gradient(device):
+    x, bias, *weights = IN_BFLOAT16((X, BIAS, W.mT, W_DOWN.mT))
+
+    def layer(b_up, x=x, recipe="fp8_block"):
+        return tj.experts(x, IDS, WEIGHTS, *weights, b_up=b_up, recipe=recipe)
+
+    got = run(layer, bias, x)
+    assert max(gaps(got, run(functools.partial(layer, recipe=None), bias, x))) < 0.1
+    assert gaps(run(layer, bias), jax.tree.leaves(got)[:2]) == [0, 0]
+
+
 @pytest.mark.parametrize("mode", ["ring", "all_to_all"])
 @pytest.mark.parametrize("recipe", [None, "mxfp8", "nvfp4", "fp8_block"])
 def test_expert_parallel_shards_the_experts(cpu, mode, recipe):

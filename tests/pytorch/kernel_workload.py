@@ -256,12 +256,16 @@ def recipes(device):
 
 
 def fused_fp8(device):
-    """Both types of gradient, with the epilogues in the products and, at a width of 80, as passes."""
-    for recipe, n in (("fp8_block", 128), ("fp8_block_hybrid", 128), ("fp8_block", 80)):
+    """Both types of gradient, with the epilogues in the products and, at a width of 80, as passes.
+
+    The gradient of `b_up` takes a pass of its own at any width.
+    """
+    layers = (("fp8_block", 128), ("fp8_block_hybrid", 128), ("fp8_block", 80))
+    for (recipe, n), frozen in itertools.product(layers, [(), ("b_up",)]):
         layer = random_layer(device, tokens=300, d=144, n=n, experts=2, bias=True)
         with filled_with_nan(True), limited(sms=4):
-            got = differentiate(experts, layer, layer["x"], recipe=recipe)
-        want = differentiate(experts, layer, layer["x"])
+            got = differentiate(experts, layer, layer["x"], frozen=frozen, recipe=recipe)
+        want = differentiate(experts, layer, layer["x"], frozen=frozen)
         assert all(relative_error(got[name], want[name]) < 0.15 for name in want)
     # Hopper quantizes large weights beside their product. It cannot know that most slots are dropped.
     layer = random_layer(device, tokens=512, d=4096, n=1024, experts=2)

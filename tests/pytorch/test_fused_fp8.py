@@ -29,15 +29,17 @@ def tiles(request, device):
     turnout.set_sm_limit(None)
 
 
-def through_c(layer, grad_out, fused, **options):
+def through_c(layer, grad_out, fused, frozen=(), **options):
     """All three passes, with buffers of either kind."""
     x, width = layer["x"], layer["w_up"].shape[2]
     shape, dtype = (width + width // 32 + 8, torch.uint8) if fused else (width, x.dtype)
     h, grad_h = (x.new_zeros((layer["ids"].numel(), shape), dtype=dtype) for _ in range(2))
-    got = {name: torch.empty_like(tensor) for name, tensor in layer.items() if name != "ids"}
+    got = {name: torch.empty_like(tensor) for name, tensor in layer.items() if name not in ("ids", *frozen)}
     options, out = FUSED | options, torch.empty_like(x)
     of_down = {"w_down", "b_down"} | (set() if options.get("weight_inputs") else {"weights"})
     down, up = ({f"grad_{n}": t for n, t in got.items() if (n in of_down) == side} for side in (True, False))
+    if fused and "b_up" in got:
+        down["fused_grad_b_up"] = up.pop("grad_b_up")
     _C.experts(layer, options, preactivation=h, out=out)
     _C.experts_down_backward(
         layer, options, down, preactivation=h, grad_out=grad_out, grad_preactivation=grad_h
@@ -102,6 +104,8 @@ def test_product_by_product(device, activation, interleaved, d, n, hybrid):
     got, kept, grad_kept = through_c(layer, grad_out, True, **options)
     plain, plain_h, _ = through_c(layer, grad_out, False, **options)
     assert torch.equal(got["out"], plain["out"])
+    # Only without that gradient does Hopper differentiate in the product's own epilogue.
+    assert_same_bits(through_c(layer, grad_out, True, frozen=["b_up"], **options)[0], got)
 
     order, _, sizes = plan(ids, 4)
     sizes, width = sizes.tolist(), w_up.shape[2]
@@ -131,7 +135,7 @@ def test_product_by_product(device, activation, interleaved, d, n, hybrid):
         "weights": dots.new_zeros(ids.numel()).index_copy(0, slots, dots).view(ids.shape),
         "x": by_row.new_zeros(x.shape).index_add(0, tokens, by_row),
         "w_up": recipe.weight_gradient(x[tokens], grad_h.to(BF16), sizes),
-        "b_up": torch.stack([piece.sum(0) for piece in grad_h.split(sizes)]),
+        "b_up": torch.stack([piece.sum(0) for piece in want_grad_h.double().split(sizes)]),
         "b_down": plain["b_down"].double(),
     }
     for field in want:
@@ -212,10 +216,10 @@ def test_a_value_that_is_not_finite_does_not_saturate(device, activation, column
         assert got[field].flatten(1).isfinite().all(1).tolist() == [False, True], field
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="the gradient of b_up sums FP8 codes")
-def test_small_tokens_leave_the_bias_its_gradient():
-    layer = random_layer("cpu", tokens=500, d=128, n=128, experts=16, bias=True)
-    layer["x"] *= 0.05
+@pytest.mark.parametrize("scale", [0.2, 0.05, 0.01])
+def test_small_tokens_leave_the_bias_its_gradient(device, scale):
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=16, bias=True)
+    layer["x"] *= scale
     assert_not_much_worse_than_with_16_bit_buffers(layer)
 
 
@@ -247,11 +251,12 @@ def test_it_keeps_little_more_than_half_of_the_bytes(device):
 
 @pytest.mark.parametrize("fault", [torch.inf, torch.nan])
 @pytest.mark.parametrize("spoiled", ["x", "w_up", "w_down", "b_up", "grad_out"])
-def test_a_value_that_is_not_finite_reaches_the_same_results(device, spoiled, fault):
+@pytest.mark.parametrize("frozen", [(), ("b_up",)], ids=["all", "b_up frozen"])
+def test_a_value_that_is_not_finite_reaches_the_same_results(device, frozen, spoiled, fault):
     layer = random_layer(device, tokens=150, d=144, n=128, experts=2, k=1, bias=True)
     layer["ids"][3], grad_out = 0, torch.randn_like(layer["x"])
     (layer | {"grad_out": grad_out})[spoiled][3 if spoiled in ("x", "grad_out") else 0][5:6] = fault
-    got, plain = (through_c(layer, grad_out, fused)[0] for fused in (True, False))
+    got, plain = (through_c(layer, grad_out, fused, frozen)[0] for fused in (True, False))
     assert not got["w_up"][0].isfinite().all()
     for field in got:
         assert torch.equal(*(result[field].flatten(1).isfinite().all(1) for result in (got, plain))), field
@@ -370,3 +375,14 @@ def test_bad_buffers_are_refused():
         _C.experts_down_backward(backward, grad_preactivation=kept)
     with pytest.raises(TypeError, match="grad_preactivation must have"):
         _C.experts_down_backward(backward, grad_preactivation=out.new_zeros(8, 32))
+
+
+def test_the_wrong_half_refuses_the_gradient_of_the_bias():
+    layer = random_layer("cpu", tokens=4, d=16, n=16, bias=True) | FUSED
+    x, grad = layer["x"], torch.empty_like(layer["b_up"])
+    with pytest.raises(ValueError, match="grad_b_up must be left out beside a uint8 grad_preactivation"):
+        _C.experts_up_backward(
+            layer, grad_preactivation=torch.zeros(8, 41, dtype=torch.uint8), grad_b_up=grad
+        )
+    with pytest.raises(ValueError, match="fused_grad_b_up needs a uint8 preactivation"):
+        _C.experts_down_backward(layer, preactivation=x.new_zeros(8, 32), grad_out=x, fused_grad_b_up=grad)

@@ -16,7 +16,8 @@ from turnout.jax._primitive import BUFFER_RULES, Arrays, Call, Spec
 from turnout.jax._tokens import TokenCall, Tokens
 
 _KEPT = ("preactivation", "preactivation_block", "lora_up_hidden", "lora_down_hidden")
-_DOWN = ("grad_w_down", "grad_b_down", "grad_lora_down_a", "grad_lora_down_b")
+_FUSED_BIAS = "fused_grad_b_up"
+_DOWN = ("grad_w_down", "grad_b_down", _FUSED_BIAS, "grad_lora_down_a", "grad_lora_down_b")
 _WITH_DGRAD = ("grad_x", "grad_lora_up_a", "grad_lora_up_b")
 _UP = ("grad_w_up", "grad_w_gate", "grad_b_up")
 
@@ -81,8 +82,12 @@ class Passes(Tokens):
             kept = jax.lax.cond(operands["preactivation_block"][0] == _mark(block), lambda: saved, recompute)
         down, inputs = list(_DOWN), list(_WITH_DGRAD)
         (inputs if options.get("weight_inputs") else down).append("grad_weights")
+        if sorted_rows.dtype == jnp.uint8 and "grad_b_up" in wanted:
+            wanted[_FUSED_BIAS] = wanted.pop("grad_b_up")
         more = {"grad_preactivation": sorted_rows} if wanted.keys() - down else {}
         found = step("_down_backward", kept | {"grad_out": operands["grad_out"]}, down, **more)
+        if _FUSED_BIAS in found:
+            found["grad_b_up"] = found.pop(_FUSED_BIAS)
         if not more:
             return found
         between = {"grad_preactivation": found["grad_preactivation"]}

@@ -175,7 +175,7 @@ def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn |
     unused = {
         name
         for (name, _), is_used in zip(call.results, used, strict=True)
-        if not is_used and name.startswith(("grad_", "preactivation", "lora_"))
+        if not is_used and name.startswith(("grad_", "fused_grad_", "preactivation", "lora_"))
     }
     read = [_READ_ONLY_FOR.get((call.operation, name)) not in unused for name in call.operands]
     written = [name not in unused for name, _ in call.results]

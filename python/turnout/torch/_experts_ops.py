@@ -18,8 +18,8 @@ from turnout.torch._operator import Library, allocator, is_real
 from turnout.torch._record_operator import Options, RecordOperator, Tensors
 from turnout.torch._training import precision_fields, refuse_create_graph
 
-# The gradients that each half of the backward pass computes.
-_DOWN = ("preactivation", "w_down", "b_down", "weights", "lora_down_a", "lora_down_b")
+# The gradients that each half of the backward pass computes. The layer decides for those that are in both.
+_DOWN = ("preactivation", "w_down", "b_down", "b_up", "weights", "lora_down_a", "lora_down_b")
 _UP = ("x", "w_up", "w_gate", "b_up", "weights", "lora_up_a", "lora_up_b")
 # Those that share the up half's dgrad, or an adapter's term of it.
 _WITH_DGRAD = {"x", "weights", "lora_up_a", "lora_up_b"}
@@ -90,7 +90,10 @@ def _half(
         outputs["accumulate"] = True
     grads = {}
     for name in wanted:
-        grads[name] = outputs[f"grad_{name}"] = torch.empty_like(layer[name])
+        is_fused = name == "b_up" and operation == "experts_down_backward"
+        grads[name] = outputs["fused_grad_b_up" if is_fused else f"grad_{name}"] = torch.empty_like(
+            layer[name]
+        )
     _call(library, operation, layer, options, outputs)
     return grads
 
@@ -142,6 +145,8 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
         grads.update({name: results[name] for name in new})
 
     in_up = wanted & set(_UP) - (set() if ctx.options.get("weight_inputs") else {"weights"})
+    if layer["preactivation"].dtype is torch.uint8:
+        in_up.discard("b_up")
     # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
     layer["grad_out"] = grad_out.contiguous()
     run(

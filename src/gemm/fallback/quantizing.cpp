@@ -3,25 +3,32 @@
 
 #include "gemm/fallback/fallback.h"
 
-namespace turnout::gemm::fallback {
+namespace turnout::gemm {
 
-void store_then_quantize(Stage stage, const Problem& product, const Store& store) {
-  const GroupTable& groups = product.groups;
-  const Matrix stored = stage.take_matrix(DType::kBFloat16, groups.rows, product.product_width());
-  Problem storing = product;
-  storing.slots.weights = {};
-  storing.out = Operand::rows(stored);
-  storing.epilogue = {.bias = product.epilogue.bias};
-  store(stage, storing);
-  const quant::BlockItems items{groups.rows, static_cast<int32_t>(product.output_width()),
-                                &groups.summary->begin, &groups.summary->end};
-  const auto pass = [&]<Finish kFinish>() {
-    stage.for_each(items.count(stage.queue()),
-                   QuantizingPass<kFinish>{items, stored, product.slots, product.out.matrix(),
-                                           product.epilogue, kept_range(product.epilogue.activation)});
-  };
-  if (product.epilogue.finish == Finish::kActivate) return pass.operator()<Finish::kActivate>();
-  pass.operator()<Finish::kActivateGrad>();
+DeferredEpilogue::DeferredEpilogue(Stage& stage, const Problem& product)
+    : stored(stage.take_matrix(DType::kBFloat16, product.groups.rows, product.product_width())),
+      slots(product.slots),
+      out(product.out.matrix()),
+      epilogue(product.epilogue),
+      range(kept_range(product.epilogue.activation)) {}
+
+Problem DeferredEpilogue::storing(Problem product) const {
+  product.slots.weights = {};
+  product.out = Operand::rows(stored);
+  product.epilogue = {.bias = epilogue.bias};
+  return product;
 }
 
-}  // namespace turnout::gemm::fallback
+void fallback::store_then_quantize(Stage stage, const Problem& product, const Store& store) {
+  const GroupTable& groups = product.groups;
+  const DeferredEpilogue deferred(stage, product);
+  store(stage, deferred.storing(product));
+  const quant::BlockItems items{groups.rows, static_cast<int32_t>(product.output_width()),
+                                &groups.summary->begin, &groups.summary->end};
+  const int64_t count = items.count(stage.queue());
+  if (product.epilogue.finish == Finish::kActivate)
+    return stage.for_each(count, QuantizingPass<Finish::kActivate>{items, deferred});
+  stage.for_each(count, QuantizingPass<Finish::kActivateGrad>{items, deferred});
+}
+
+}  // namespace turnout::gemm

@@ -156,9 +156,10 @@ struct QuantizingActivateGrad {
 
   __device__ __forceinline__ void run_piece(uint32_t staging) {
     const QuantizingEpilogue finisher = finisher_of(params);
-    finisher.differentiate_block(pieces.share(params.n), upcoming,
-                                 __shfl_sync(kAllLanes, weight, pieces.row()),
-                                 [&](int /*index*/) { return pieces.read(staging, pieces.chunk()); });
+    RunPair grads[quant::kRunsPerThread];
+    finisher.differentiate_block(
+        pieces.share(params.n), upcoming, __shfl_sync(kAllLanes, weight, pieces.row()),
+        [&](int /*index*/) { return pieces.read(staging, pieces.chunk()); }, grads);
     pieces.advance();
     upcoming = finisher.load_kept(pieces.share(params.n));
   }
