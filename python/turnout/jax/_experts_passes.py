@@ -91,6 +91,9 @@ class Passes(Tokens):
         if not more:
             return found
         between = {"grad_preactivation": found["grad_preactivation"]}
+        # A recipe's two products share a call, in which one pass quantizes their gradient for both.
+        if options.get("recipe") and sorted_rows.dtype != jnp.uint8:
+            return found | step("_up_backward", between, [*inputs, *_UP])
         first: Arrays
         hidden = {name: rows for name, rows in kept.items() if name == "lora_up_hidden"}
         between, first = jax.lax.optimization_barrier(

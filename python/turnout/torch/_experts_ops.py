@@ -157,7 +157,11 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
     )
     del layer["grad_out"], layer["preactivation"]  # Before the up half allocates anything.
     # The input's gradient comes first, so that its scratch is gone before the weights' gradients exist.
-    for needs in (in_up & _WITH_DGRAD, in_up - _WITH_DGRAD):
+    # A recipe's two products share a call, in which one pass quantizes their gradient for both.
+    shares = (
+        ctx.options.get("recipe") and "preactivation" in grads and grads["preactivation"].is_floating_point()
+    )
+    for needs in (in_up,) if shares else (in_up & _WITH_DGRAD, in_up - _WITH_DGRAD):
         if needs:
             layer["grad_preactivation"] = grads["preactivation"]
             run(_up_backward, _UP, needs, "w_up", "w_gate")
