@@ -36,7 +36,7 @@ inline float dead_depth(const Activation& activation) {
 
 inline KeptRange kept_range(const Activation& activation) {
   const float depth = dead_depth(activation);
-  const float ceiling = activation.limit * (1 + 1.0F / 16);
+  const float ceiling = activation.limit * (1 + 1.0F / 8);
   const auto pair = quant::round_pair<BFloat16>;
   return {pair(-depth, -depth), pair(ceiling, ceiling), pair(min_of(depth, ceiling), ceiling)};
 }

@@ -231,20 +231,30 @@ struct QuantizingEpilogue {
   }
 
   TURNOUT_HOST_DEVICE void keep(const Share& share, RunPair (&runs)[kRuns]) const {
+    uint32_t own[2][kRuns] = {};
+    for (int i = 0; i < kRuns && share.has(i); ++i) {
+      own[0][i] = quant::amaxes_of(runs[i].first);
+      own[1][i] = quant::amaxes_of(runs[i].second);
+    }
     uint32_t amaxes = two_amaxes(share, runs, false);
     if (quant::in_any_team(quant::larger_magnitudes(amaxes, range.ordinary) != range.ordinary))
       amaxes = narrow(share, runs, amaxes);
-    const auto store = [&](int i, int half, const quant::Pairs& run) {
-      const quant::PowerScale scale = quant::e3m4_scale(amaxes >> (16 * half) & 0xFFFFU);
-      quant::store_aligned(quant::code_at(preactivation, share.row, half * share.width + share.column(i)),
-                           quant::encode_e3m4(run, scale.multiplier));
-      if (share.run(i) == 0)
-        *quant::scale_behind(preactivation, share.row, half * blocks(share) + share.block) = scale.stored;
+    const auto store = [&](int half) {
+      const uint32_t amax = amaxes >> (16 * half) & 0xFFFFU;
+      bool peaked = false;
+      for (const uint32_t halves : own[half]) peaked |= quant::shows_peak(halves, amax);
+      peaked = quant::in_own_team(peaked);
+      const quant::PowerScale scale = quant::e3m4_scale(amax, peaked);
+      for (int i = 0; i < kRuns && share.has(i); ++i) {
+        quant::store_aligned(
+            quant::code_at(preactivation, share.row, half * share.width + share.column(i)),
+            quant::encode_e3m4(half == 0 ? runs[i].first : runs[i].second, scale.multiplier, peaked));
+        if (share.run(i) == 0)
+          *quant::scale_behind(preactivation, share.row, half * blocks(share) + share.block) = scale.stored;
+      }
     };
-    for (int i = 0; i < kRuns && share.has(i); ++i) {
-      store(i, 0, runs[i].first);
-      if (activation.gated) store(i, 1, runs[i].second);
-    }
+    store(0);
+    if (activation.gated) store(1);
   }
 
   TURNOUT_HOST_DEVICE void store_gradient(const Share& share, const RunPair (&runs)[kRuns]) const {

@@ -84,10 +84,16 @@ TURNOUT_HOST_DEVICE uint32_t twice(float value) {
   return highs_of(bit_cast<uint32_t>(value), bit_cast<uint32_t>(value));
 }
 
-TURNOUT_HOST_DEVICE uint32_t amax_of(const Pairs& run) {
+// Of the even values, and of the odd ones.
+TURNOUT_HOST_DEVICE uint32_t amaxes_of(const Pairs& run) {
   uint32_t amaxes = 0;
   TURNOUT_UNROLL
   for (const uint32_t pair : run.words) amaxes = larger_magnitudes(amaxes, pair);
+  return amaxes;
+}
+
+TURNOUT_HOST_DEVICE uint32_t amax_of(const Pairs& run) {
+  const uint32_t amaxes = amaxes_of(run);
   return max_of(amaxes & 0xFFFFU, amaxes >> 16);
 }
 
@@ -118,6 +124,14 @@ TURNOUT_HOST_DEVICE float sum_over_teams(float term) {
     term += __shfl_xor_sync(kAllLanes, term, distance);
 #endif
   return term;
+}
+
+TURNOUT_HOST_DEVICE bool in_own_team(bool condition) {
+#ifdef __CUDA_ARCH__
+  return static_cast<uint8_t>(__ballot_sync(kAllLanes, condition) >> (lane_index() & -kRunsPerTile)) != 0;
+#else
+  return condition;
+#endif
 }
 
 TURNOUT_HOST_DEVICE bool in_any_team(bool condition) {

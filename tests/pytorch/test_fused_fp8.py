@@ -67,7 +67,7 @@ def e3m4(codes):
 def saturated(h, activation, interleaved):
     """Each block ends at the largest of its values whose size matters."""
     depth = {"swiglu": 14, "swiglu_oai": 14, "geglu": 7, "relu2": 0}[activation]
-    ceiling = 7 * 17 / 16 if activation == "swiglu_oai" else torch.inf
+    ceiling = 7 * 9 / 8 if activation == "swiglu_oai" else torch.inf
     h = h.clone()
     gates, ups = (
         (h[:, ::2], h[:, 1::2]) if interleaved else h.chunk(2, 1) if activation in GATED else (h, 0 * h)
@@ -174,6 +174,15 @@ def test_a_dead_gate_leaves_its_neighbours_their_gradients(device, activation, g
     assert_not_much_worse_than_with_16_bit_buffers(layer, activation=activation)
 
 
+@pytest.mark.parametrize("scale", [0.14, 0.04, 0.01])
+def test_a_dead_gate_beside_small_pre_activations(device, scale):
+    layer = random_layer(device, tokens=500, d=128, n=128, experts=4, bias=True)
+    layer["x"] *= scale
+    layer["b_up"] *= scale
+    layer["b_up"][:, 0] = -1e3
+    assert_not_much_worse_than_with_16_bit_buffers(layer)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("gate", "up", "options"),
@@ -195,6 +204,21 @@ def test_a_value_whose_size_does_not_matter_sets_no_scale(device, gate, up, opti
     got = assert_not_much_worse_than_with_16_bit_buffers(layer, interleaved=interleaved, **options)["b_up"]
     outliers = [column for column, value in zip(columns, (gate, up), strict=True) if value]
     assert got[:, outliers].abs().max() < 1e-3 * got.abs().mean()
+
+
+@pytest.mark.parametrize("size", [100, 300, 1e3, 3e3])
+@pytest.mark.parametrize(("n", "column"), [(128, 37), (128, 165), (16, 5)], ids=["gate", "up", "narrow"])
+def test_a_huge_live_value_leaves_its_neighbours_their_gradients(device, n, column, size):
+    """Its own column outweighs theirs, so they are compared without it."""
+    layer = random_layer(device, tokens=500, d=128, n=n, experts=4, bias=True)
+    layer["b_up"][:, column] = size
+    layer["w_down"][:, column % n] /= size
+    grad_out, others = torch.randn_like(layer["x"]), torch.arange(n, device=device) != column % n
+    want = differentiate(reference, layer, grad_out, dtype=torch.float64)
+    got, plain = (through_c(layer, grad_out, fused)[0] for fused in (True, False))
+    for field, part in (("w_up", (..., others.repeat(2))), ("w_down", (slice(None), others))):
+        errors = [relative_error(result[field][part], want[field][part]) for result in (got, plain)]
+        assert errors[0] <= 1.25 * errors[1], field
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "swiglu"])
