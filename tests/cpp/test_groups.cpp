@@ -43,11 +43,12 @@ TEST(GroupTable, ClampsBadSizesAndOffsets) {
 TEST(PortableSchedule, TeamsTakeEachTileOnce) {
   constexpr int kCols = 3;
   constexpr int kTeams = 7;
-  const std::vector<GroupSpan> spans{{2, 0, 37}, {0, 37, 16}, {3, 53, 1}, {1, 54, 0}};
+  const std::vector<GroupSpan> spans{{2, 0, 37},  {4, 37, 35}, {5, 72, 17},
+                                     {0, 89, 16}, {3, 105, 1}, {1, 106, 0}};
   const auto tiles_of = [](GroupSpan span) { return span.rows * kCols; };
   std::set<std::pair<int, int>> seen;
   for (int team = 0; team < kTeams; ++team) {
-    sm80::WorkCursor cursor(spans.data(), 4);
+    sm80::WorkCursor cursor(spans.data(), 6);
     for (int item = team; cursor.seek(item, tiles_of); item += kTeams) {
       const GroupSpan span = cursor.span();
       const auto [row, col] = sm80::tile_at(cursor.place(item, tiles_of(span)), span.rows, kCols);
@@ -55,7 +56,7 @@ TEST(PortableSchedule, TeamsTakeEachTileOnce) {
       ASSERT_TRUE(seen.emplace(span.begin + row, col).second);
     }
   }
-  EXPECT_EQ(seen.size(), 54 * kCols);
+  EXPECT_EQ(seen.size(), 106 * kCols);
 }
 
 TEST(PortableSchedule, DivisorIsExactAroundItsMultiples) {

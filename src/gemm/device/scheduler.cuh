@@ -115,9 +115,9 @@ class TileCounter {
   }
 
  private:
-  // Only lane 0 gets it.
+  // Only lane 0 gets it. ptxas would share an atomicAdd's result among the lanes, and wait for it at once.
   __device__ __forceinline__ int draw() const {
-    return lane_index() == 0 ? atomicAdd(&groups_.summary->tile_counter, 1) : 0;
+    return lane_index() == 0 ? atomicInc(&groups_.summary->tile_counter, INT32_MAX) : 0;
   }
 
   const GroupTable& groups_;

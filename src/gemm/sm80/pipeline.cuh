@@ -77,12 +77,13 @@ __device__ __forceinline__ void run_steps_in_turn(const Job& job, Loader& loader
   constexpr int kAhead = (Shape::kStages - 1) * kStepDepth<T>;
   int stage = job.term.regular ? Shape::kStages - 1 : 0;
 #pragma unroll 1
-  for (int done = job.term.regular ? 0 : -kAhead;; done += kStepDepth<T>) {
+  for (int64_t next = job.term.regular ? 0 : -kAhead;; next += kStepDepth<T>) {
     await_step<Shape>();
-    if (done >= job.depth.count) break;
+    if (next >= job.depth.count) break;
+    const auto done = static_cast<int>(next);
     if (job.term.regular) {
       copy_step<Shape>(job.term, loader, stage);
-    } else if (done + kAhead < job.depth.count) {
+    } else if (done < job.depth.count - kAhead) {
       copy_irregular_step<T, Shape>(job, Loader::kLeftOrder,
                                     {job.depth.begin + done + kAhead, job.depth.count - done - kAhead},
                                     tile_memory<Shape>().stages[stage]);

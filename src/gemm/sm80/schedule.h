@@ -57,12 +57,14 @@ struct TilePosition {
   int32_t col;
 };
 
-// Tiles go column by column within bands of rows, so that those in flight share their operands in L2.
+// Tiles go column by column within bands of rows, so that those in flight share their operands in L2. The
+// last band takes a few rows more, which would otherwise fetch all the weights again for themselves.
 TURNOUT_HOST_DEVICE TilePosition tile_at(uint32_t index, int32_t rows, int32_t cols) {
   constexpr int32_t kBandRows = 16;
-  const auto band_first = static_cast<int32_t>(index / kBandRows / cols) * kBandRows;
+  const int32_t last_first = max_of(rows - kBandRows / 4, 0) / kBandRows * kBandRows;
+  const int32_t band_first = min_of(static_cast<int32_t>(index / kBandRows / cols) * kBandRows, last_first);
   const auto in_band = static_cast<int32_t>(index - band_first * cols);
-  const int32_t band_rows = min_of(kBandRows, rows - band_first);
+  const int32_t band_rows = band_first == last_first ? rows - band_first : kBandRows;
   return {band_first + in_band % band_rows, in_band / band_rows};
 }
 

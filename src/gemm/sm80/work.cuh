@@ -155,8 +155,8 @@ __device__ __forceinline__ void deal_tile(GroupWalk<TileGrid<Shape>> walk, TileC
   if (lane_index() == 0) tile = dealt;
 }
 
-// A block starts with the tile of its own index. Its first warp draws each further one while the block
-// finishes the tile two before, which hides the counter's latency. For each tile it calls:
+// A block starts with the tile of its own index. Its first warp deals each further one while the others
+// store the tile two before, and then has the way to memory to itself. For each tile it calls:
 //
 //   start(params, tile)                           which starts the first copies, and returns their loader
 //   multiply(params, tile, loader, accumulators)  which ends with a barrier
@@ -180,12 +180,12 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Start&& star
     TileCounter counter(params.product.groups, gridDim.x, blockIdx.x);
     if (exists && deals()) counter.draw_next();  // ahead of the copies
     auto loader = start(anew(params), tile);
-    if (last >= 0) finish(anew(params).product, uniform(tiles[last]), accumulators);
-    if (!exists) break;
-    if (deals()) {
+    if (exists && deals()) {
       deal_tile(GroupWalk(TileGrid<Shape>{anew(params)}, tile_memory<Shape>().walk[lane_index()]), counter,
                 tiles[current == 2 ? 0 : current + 1]);
     }
+    if (last >= 0) finish(anew(params).product, uniform(tiles[last]), accumulators);
+    if (!exists) break;
     accumulators = {};
     multiply(anew(params), tile, loader, accumulators);
   }
