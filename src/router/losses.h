@@ -209,7 +209,7 @@ struct BiasUpdate {
   int lanes() const { return static_cast<int>(bias.cols); }
 
   // In float64, which holds any real count exactly.
-  TURNOUT_HOST_DEVICE double count(int64_t row, int expert) const {
+  TURNOUT_HOST_DEVICE double count(int64_t row, int64_t expert) const {
     if (counts.dtype == DType::kInt16) return *counts.at<int16_t>(row, expert);
     if (counts.dtype == DType::kFloat64) return *counts.at<double>(row, expert);
     if (counts.dtype != DType::kInt32 && counts.dtype != DType::kInt64) return counts.load_float(row, expert);
@@ -220,10 +220,10 @@ struct BiasUpdate {
   TURNOUT_HOST_DEVICE void operator()(const Team& team, int64_t row, bool live) const {
     double total = 0;
     TURNOUT_ROLLED
-    for (int expert = team.lane; expert < bias.cols; expert += team.width) total += count(row, expert);
+    for (int64_t expert = team.lane; expert < bias.cols; expert += team.width) total += count(row, expert);
     total = team.sum(total);
     TURNOUT_ROLLED
-    for (int expert = team.lane; live && expert < bias.cols; expert += team.width) {
+    for (int64_t expert = team.lane; live && expert < bias.cols; expert += team.width) {
       const double load = count(row, expert) * static_cast<double>(bias.cols);
       const auto sign = static_cast<float>(int{load < total} - int{load > total});
       out.store_float(row, expert, bias.load_float(row, expert) + rate * sign);
