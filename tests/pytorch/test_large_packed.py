@@ -98,6 +98,27 @@ def test_float32_scales_of_every_size():
     check_both_passes(w, torch.bfloat16, exact(w))
 
 
+@pytest.mark.parametrize("unusual", [0.0, 17.0, -9.0])
+@pytest.mark.parametrize("lines", [1, 128])
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_one_unusual_scale_anywhere_along_the_sum(dtype, rows, lines, unusual):
+    """The loops that leave moderate scales to the accumulators hand over there, in one warp or warpgroup."""
+    groups, blocks, width = 25, 5, 576
+    codes = torch.randint(0x7F, (groups, width, width), dtype=torch.uint8).view(torch.float8_e4m3fn)
+    scales = 1 + 14 * torch.rand(groups, -(-width // lines), blocks)
+    for group in range(groups):
+        scales[group, group // blocks * (100 if lines == 1 else 1), group % blocks] = unusual
+    stored = scales.mT.contiguous() if lines == 1 else scales
+    w = Quantized.from_parts("fp8", codes.cuda(), stored.cuda(), block=(lines, 128), batch_dim=0).mT
+    x = (torch.randn(groups * rows, width, device="cuda") / 64).to(dtype).requires_grad_()
+    out = grouped_gemm(x, w, torch.full((groups,), rows, device="cuda"))
+    assert_close(out, grouped_product(x.double(), exact(w), [rows] * groups))
+    grad = torch.randn_like(out) / 64
+    want = grouped_product(grad.double(), exact(w).mT, [rows] * groups)
+    assert_close(torch.autograd.grad(out, x, grad)[0], want)
+
+
 @pytest.mark.parametrize("kind", ["multiplier", "divisor"])
 def test_a_global_scale_for_each_half_of_the_sum(kind):
     w = checkpoint_weight(uneven(len(SIZES), 256, 2 * 160), kind, 2)

@@ -50,10 +50,12 @@ class Mantissa {
     return fmaf(__uint_as_float(scale), 0.0F, __uint_as_float(power == 0 ? scale : power));
   }
 
-  // Beside bfloat16 rows, the accumulators may also keep the power of such a scale, which saves a product for
-  // each pair of weights. That changes no bit, unless a sum is near the ends of float32's range.
+  // The accumulators may also keep the power of such a scale, under which a T holds every weight. That saves
+  // a product for each pair of them, and changes no bit unless a sum is near the ends of float32's range.
+  template <typename T>
   __device__ __forceinline__ static bool is_moderate(uint32_t scale) {
-    return scale - (kOne - (28U << 23)) < 32U << 23;
+    constexpr uint32_t kBinadesBelowOne = std::is_same_v<T, BFloat16> ? 28 : 15;
+    return scale - (kOne - (kBinadesBelowOne << 23)) < (kBinadesBelowOne + 4) << 23;
   }
 
   __device__ __forceinline__ float value() const { return value_ * __uint_as_float(power_); }
@@ -97,7 +99,6 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   using Sizes::kBits, Sizes::kOctets;
   static constexpr int kScalesPerPiece = kFamily == Family::kNvFp4 ? 2 : 1;
   static constexpr bool kHasMantissas = kFamily == Family::kFp8;
-  static constexpr bool kMayKeepPowers = kHasMantissas && kBFloat16;
   static constexpr bool kHasOffset = kFamily == Family::kInt4;
   static constexpr bool kMayBeUnusual = kFamily != Family::kNvFp4 && kFamily != Family::kInt4;
   static constexpr bool kHasSecond =
@@ -110,6 +111,10 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     if constexpr (kBFloat16) return format.e5m2;
     const float power = power_of(stored);
     return format.e5m2 || (power != clamp_to_float16(power) && !(power < kNegligible));
+  }
+
+  __device__ __forceinline__ static bool has_zero_points(const quant::Format& format) {
+    return format.has_zero_points;
   }
 
   // With both halves alike. `which` is 1 for the last 16 elements of NVFP4's 32.
@@ -145,8 +150,7 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
   // Pair i of a word: its elements (i, i + 4) of 4 bits, or (2i, 2i + 1) of 8.
   __device__ __forceinline__ static uint32_t dequantize(uint32_t word, int i, const Terms& terms) {
     if constexpr (kFamily == Family::kInt4) {
-      const uint32_t based = ptx::select_bits(0x000F000F, word >> (4 * i), kWholeBase);
-      const Pair whole = __hsub2_rn(pair_of(based), pair_of(terms.offset));
+      const Pair whole = whole_pair(word, i, pair_of(terms.offset));
       if constexpr (!kSplitsScales) return multiply(bits_of(whole), terms.multiplier);
       // The product with the rest of a float16 scale is exact, so there is one rounding.
       return bits_of(__hfma2(whole, pair_of(terms.multiplier), __hmul2_rn(whole, pair_of(terms.second))));
@@ -217,6 +221,15 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     return fminf(fmaxf(power, 0x1p-24F), 0x1p15F);
   }
 
+  // INT4's codes less their zero point. A float16 has room for a code where it lies in its byte, as in
+  // Marlin.
+  __device__ __forceinline__ static Pair whole_pair(uint32_t word, int i, Pair offset) {
+    if (kBFloat16 || i % 2 == 0)
+      return __hsub2_rn(pair_of(ptx::select_bits(0x000F000F, word >> (4 * i), kWholeBase)), offset);
+    const Pair sixteen_times = pair_of(ptx::select_bits(0x00F000F0, word >> (4 * i - 4), kWholeBase));
+    return __hfma2(sixteen_times, pair_of(twice(1.0F / 16)), __hsub2_rn(pair_of(twice(1024 - 64)), offset));
+  }
+
   // A code's three magnitude bits at the foot of the exponent, and its sign at 15, are its value times 2^-126
   // or 2^-14. `two` has one code there, and another a few bits lower.
   __device__ __forceinline__ static uint32_t e2m1_pair(uint32_t word, int i) {
@@ -236,6 +249,14 @@ struct Codec : Sizes<quant::element_bits(kFamilyOfCodes)> {
     if constexpr (!kBFloat16) return pair;
     const float2 values = cuda::unpack_pair<Float16>(pair);
     return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+  }
+};
+
+// An INT4 codec for a loop that has no time to ask.
+template <typename Base, bool kHasZeroPoints>
+struct KnownZeroPoints : Base {
+  __device__ __forceinline__ static bool has_zero_points(const quant::Format& /*format*/) {
+    return kHasZeroPoints;
   }
 };
 

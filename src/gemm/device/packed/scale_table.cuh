@@ -16,31 +16,29 @@ struct ScaleTable {
   static constexpr int kBytes = kLineCount * kLineBytes;
 };
 
-// For a warp, and kRuns runs of 32 lines. What lies past the end of a line becomes zero.
+// For a warp, and kRuns runs of 32 lines. Scales past the end of a line become zero.
 template <typename Table, int kRuns>
 class ScaleCopier {
  public:
   // Each lane gives its own line of the run.
   __device__ __forceinline__ void aim(int run, const WeightScales& weight, int group, int line) {
     offsets_[0][run] = skew_of(weight.scales, group) + weight.scales.of_line(line);
+    if (run == 0 || run == 2) starts_[run / 2] = start_of(weight.scales, group);
     if (weight.format.has_zero_points)
       offsets_[1][run] = skew_of(weight.zero_points, group) + weight.zero_points.of_line(line);
-    if (run == 0 || run == 2) starts_[run / 2] = start_of(weight.scales, group);
   }
 
   // Runs 0, 1, 4 and 5 belong to the first weight. One warp does this in every step, so little is left to
   // work out here.
+  template <bool kMayHaveZeroPoints = true>
   __device__ __forceinline__ void copy(const WeightScales& first_weight, const WeightScales& second_weight,
                                        int group, int step, int step_elements, uint32_t table) const {
     const Step at{step, step * step_elements, first_weight.block_shift};
-    table += 4 * lane_index();
-    copy_runs<0>(first_weight.scales, starts_[0], offsets_[0], at, table);
-    copy_runs<1>(second_weight.scales, starts_[1], offsets_[0], at, table);
-    if (!first_weight.format.has_zero_points) return;
-    table += Table::kBytes;
-    copy_runs<0>(first_weight.zero_points, start_of(first_weight.zero_points, group), offsets_[1], at, table);
-    copy_runs<1>(second_weight.zero_points, start_of(second_weight.zero_points, group), offsets_[1], at,
-                 table);
+    copy_runs<0>(first_weight.scales, group, at, table + 4 * lane_index());
+    copy_runs<1>(second_weight.scales, group, at, table + 4 * lane_index());
+    if (!kMayHaveZeroPoints || !first_weight.format.has_zero_points) return;
+    copy_zero_points<0>(first_weight.zero_points, group, at, table);
+    copy_zero_points<1>(second_weight.zero_points, group, at, table);
   }
 
   // For a warp with registers to spare, after aim(): where each of the lane's copies starts.
@@ -63,11 +61,43 @@ class ScaleCopier {
     const uint8_t* starts[2] = {starts_[0] - Sources::kZero + first.of_element(first_element),
                                 starts_[1] - Sources::kZero + second.of_element(first_element)};
     const bool exist[2] = {4 * word() < first.span, 4 * word() < second.span};
+    const uint32_t own = opaque(table + 4 * lane_index());
 #pragma unroll
     for (int i = 0; i < kRuns * kWords; ++i) {
       const int weight = i / kWords / 2 % 2;
-      ptx::cp_async_streaming<4>(table + 4 * (kWarpSize * i + lane_index()),
-                                 starts[weight] + sources.offsets[i], exist[weight] ? 4 : 0);
+      ptx::cp_async_streaming<4>(own + 4 * kWarpSize * i, starts[weight] + sources.offsets[i],
+                                 exist[weight] ? 4 : 0);
+    }
+  }
+
+  // The same with zero points: where the lane's own lines start, among the scales and among those.
+  struct Lines {
+    const uint8_t* starts[2][kRuns];
+  };
+  __device__ __forceinline__ Lines lines(const WeightScales& first, const WeightScales& second,
+                                         int group) const {
+    Lines lines;
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const Places& places = (i % kRuns / 2 % 2 == 0 ? first : second).places(i >= kRuns);
+      lines.starts[i / kRuns][i % kRuns] =
+          opaque(places.of_group(group) - skew_of(places, group) + offsets_[i / kRuns][i % kRuns]);
+    }
+    return lines;
+  }
+
+  __device__ __forceinline__ static void copy(const Lines& lines, const WeightScales& first,
+                                              const WeightScales& second, int first_element, uint32_t table) {
+    const uint32_t own = opaque(table + lane_index() * Table::kLineBytes);
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const int kind = i / kRuns;
+      const int run = i % kRuns;
+      const Places& places = (run / 2 % 2 == 0 ? first : second).places(kind == 1);
+      const auto from =
+          reinterpret_cast<uintptr_t>(lines.starts[kind][run] + places.of_element(first_element));
+      copy_words(own + kind * Table::kBytes + run * kRunBytes,
+                 reinterpret_cast<const uint8_t*>(from & ~uintptr_t{3}), kind == 1, places);
     }
   }
 
@@ -77,11 +107,17 @@ class ScaleCopier {
 
  private:
   static constexpr int kWords = Table::kWords;
+  static constexpr int kRunBytes = kWarpSize * Table::kLineBytes;
 
   struct Step {
     int index;
     int first_element;
     int block_shift;
+
+    // That it has of a line.
+    __device__ __forceinline__ int bytes(const Places& places) const {
+      return min(places.step_bytes, places.line_bytes - (first_element >> block_shift) * places.size);
+    }
   };
 
   __device__ __forceinline__ static int word() { return lane_index() % kWords; }
@@ -91,36 +127,77 @@ class ScaleCopier {
     return i % kWords * (kWarpSize / kWords) + lane_index() / kWords;
   }
 
-  // Opaque, or the compiler would work it out again in every step.
+  // Or the compiler would work it out again in every step.
+  __device__ __forceinline__ static const uint8_t* opaque(const uint8_t* address) {
+    asm("" : "+l"(address));
+    return address;
+  }
+  // Or it would keep each copy's distance from the table in a register.
+  __device__ __forceinline__ static uint32_t opaque(uint32_t address) {
+    asm("" : "+r"(address));
+    return address;
+  }
+
   __device__ __forceinline__ static const uint8_t* start_of(const Places& places, int group) {
-    const uint8_t* start = places.of_group(group) +
-                           (word() * (4 + static_cast<int>(places.per_4_blocks)) - skew_of(places, group));
-    asm("" : "+l"(start));
-    return start;
+    return opaque(places.of_group(group) +
+                  (word() * (4 + static_cast<int>(places.per_4_blocks)) - skew_of(places, group)));
   }
 
   template <int kWeight>
-  __device__ __forceinline__ static void copy_runs(const Places& places, const uint8_t* start,
-                                                   const int (&offsets)[kRuns], const Step& step,
-                                                   uint32_t target) {
+  __device__ __forceinline__ void copy_runs(const Places& places, int group, const Step& step,
+                                            uint32_t target) const {
+    const uint8_t* start = starts_[kWeight];
     const int ahead = places.of_element(step.first_element);
     const auto for_each_copy = [&](int mask, auto&& body) {
 #pragma unroll
       for (int i = 0; i < kRuns * kWords; ++i) {
         if (i / kWords / 2 % 2 != kWeight) continue;
         body(target + 4 * kWarpSize * i,
-             __shfl_sync(kAllLanes, (offsets[i / kWords] + ahead) & mask, line_of_copy(i)));
+             __shfl_sync(kAllLanes, (offsets_[0][i / kWords] + ahead) & mask, line_of_copy(i)));
       }
     };
-    if (step.index < places.whole_steps) {
+    if (step.index < places.whole_steps(group)) {
       const int own = 4 * word() < places.span ? 4 : 0;
       for_each_copy(~3,
                     [&](uint32_t to, int offset) { ptx::cp_async_streaming<4>(to, start + offset, own); });
     } else {
-      const int left = places.line_bytes - (step.first_element >> step.block_shift) * places.size;
-      const int bytes = min(places.step_bytes, left) - 4 * word();
+      const int bytes = step.bytes(places) - 4 * word();
       for_each_copy(~0, [&](uint32_t to, int offset) {
         ptx::cp_async_streaming<4>(to, start + (offset & ~3), clamp((offset & 3) + bytes, 0, 4));
+      });
+    }
+  }
+
+  // Of one line in a whole step. A zero point has half the bytes of a scale, and may be skewed.
+  __device__ __forceinline__ static void copy_words(uint32_t to, const uint8_t* from, bool of_zero_points,
+                                                    const Places& places) {
+#pragma unroll
+    for (int i = 0; i < (of_zero_points ? Table::kLineBytes / 2 + 4 : Table::kLineBytes); i += 4)
+      ptx::cp_async_word_if(i == 0 || i < places.span, to + i, from + i);
+  }
+
+  // They fill few of a line's words, so a lane copies those of its own lines.
+  template <int kWeight>
+  __device__ __forceinline__ void copy_zero_points(const Places& places, int group, const Step& step,
+                                                   uint32_t table) const {
+    const int ahead = places.of_element(step.first_element);
+    const uint8_t* start = places.of_group(group) - skew_of(places, group);
+    const uint32_t own = opaque(table + Table::kBytes + lane_index() * Table::kLineBytes);
+    const auto for_each_line = [&](auto&& body) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        if (run / 2 % 2 != kWeight) continue;
+        const int offset = offsets_[1][run] + ahead;
+        body(own + run * kRunBytes, start + (offset & ~3), offset & 3);
+      }
+    };
+    if (step.index < places.whole_steps(group))
+      return for_each_line(
+          [&](uint32_t to, const uint8_t* from, int /*skew*/) { copy_words(to, from, true, places); });
+#pragma unroll 1
+    for (int i = 0; i < places.span; i += 4) {
+      for_each_line([&](uint32_t to, const uint8_t* from, int skew) {
+        ptx::cp_async_streaming<4>(to + i, from + i, clamp(skew + step.bytes(places) - i, 0, 4));
       });
     }
   }
@@ -162,8 +239,9 @@ class ScaleReader {
     if constexpr (kFamily == Family::kFp8) {
       return {ptx::ld_shared<uint32_t>(address(0))};
     } else if constexpr (kFamily == Family::kInt4) {
-      return {ptx::ld_shared<uint16_t>(address(0)),
-              weight.format.has_zero_points ? ptx::ld_shared<uint8_t>(address(1)) : quant::kMiddleCode};
+      return {ptx::ld_shared<uint16_t>(address(0)), Format::has_zero_points(weight.format)
+                                                        ? ptx::ld_shared<uint8_t>(address(1))
+                                                        : quant::kMiddleCode};
     } else if constexpr (kFamily == Family::kNvFp4) {
       return {ptx::ld_shared<uint16_t>(address(0))};
     } else {

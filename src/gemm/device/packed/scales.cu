@@ -24,13 +24,18 @@ Places measure(const auto& at, int block, int size) {
           .skewed = ((reinterpret_cast<intptr_t>(first) | to(1, 0, 0) | to(0, 1, 0)) & 3) != 0};
 }
 
-void plan_steps(Places& places, int block, int depth, int step_elements) {
-  places.line_bytes = ceil_div(depth, block) * places.size;
+// In the first `spared_steps`, what follows a line does no harm.
+void plan_steps(Places& places, const quant::QuantizedTensor& weight, int step_elements, int spared_steps) {
+  const int block = weight.format.block();
+  places.line_bytes = ceil_div(weight.cols, block) * places.size;
   places.step_bytes = ceil_div(step_elements, block) * places.size;
   const int most_skew = places.skewed || places.step_bytes % 4 != 0 ? 4 - places.size : 0;
   places.span = round_up(places.step_bytes + most_skew, 4);
   const int64_t first_blocks = max_of(places.line_bytes - places.span + places.size, 0) / places.size;
-  places.whole_steps = static_cast<int32_t>(ceil_div<int64_t>(first_blocks * block, step_elements));
+  places.steps_in_line = static_cast<int32_t>(ceil_div<int64_t>(first_blocks * block, step_elements));
+  const bool is_followed = !weight.swizzled && places.per_group >= places.span;
+  places.readable_steps = max_of(places.steps_in_line, is_followed ? spared_steps : 0);
+  places.last_group = weight.parts - 1;
 }
 
 // With room for the lines and blocks past the end, whose addresses are worked out but never read.
@@ -61,9 +66,11 @@ WeightScales place_scales(const quant::QuantizedTensor& weight, int step_element
   const auto zero_point_at = [&](int group, int line, int element) {
     return weight.zero_points[group].at<uint8_t>(line, element / block);
   };
-  if (weight.format.has_zero_points) placed.zero_points = measure(zero_point_at, block, 1);
-  for (Places* places : {&placed.scales, &placed.zero_points}) {
-    if (places->size > 0) plan_steps(*places, block, weight.cols, step_elements);
+  plan_steps(placed.scales, weight, step_elements, weight.cols / step_elements);
+  if (weight.format.has_zero_points) {
+    placed.zero_points = measure(zero_point_at, block, 1);
+    // Past the end of a line, their scales are zero.
+    plan_steps(placed.zero_points, weight, step_elements, ceil_div(weight.cols, step_elements));
   }
   return placed;
 }

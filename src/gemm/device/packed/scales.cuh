@@ -22,8 +22,15 @@ struct Places {
   // For copying them a step at a time:
   int32_t line_bytes;
   int32_t step_bytes;
-  int32_t span;         // of the aligned words that hold a step's
-  int32_t whole_steps;  // for which those words end within the line
+  int32_t span;            // of the aligned words that hold a step's
+  int32_t steps_in_line;   // for which those words end within the line
+  int32_t readable_steps;  // for which they may also reach into the next, before `last_group`
+  int32_t last_group;
+
+  // For which those words can be copied whole.
+  __device__ __forceinline__ int whole_steps(int group) const {
+    return group == last_group ? steps_in_line : readable_steps;
+  }
 
   __device__ __forceinline__ const uint8_t* of_group(int group) const { return first + group * per_group; }
 

@@ -36,7 +36,7 @@ Params params_of(const Problem& product) {
     const Half& half = params.halves[i];
     params.four_channel_bytes[i] = 4 * params.channel_outputs * params.lines_per_output * half.line_bytes;
     for (const Places& places : {half.scales.scales, half.scales.zero_points}) {
-      if (places.size > 0) params.whole_steps = min_of(params.whole_steps, places.whole_steps);
+      if (places.size > 0) params.whole_steps = min_of(params.whole_steps, places.steps_in_line);
     }
   }
   return params;

@@ -18,7 +18,7 @@ class DgradLoop {
 
   __device__ __forceinline__ void run() {
     if constexpr (Format::kRunsInPairs) {
-      sum_.run_in_pairs(*this);
+      sum_.template run_in_pairs<Format::kHasFactors>(*this);
     } else {
       sum_.run_singly(*this);
     }
@@ -26,13 +26,21 @@ class DgradLoop {
     for (float& factor : sum_.factors) factor = factor_;
   }
 
+  template <bool kAsks>
+  __device__ __forceinline__ void look_ahead() {
+    if (kAsks) may_keep_powers_ = __all_sync(kAllLanes, read_header().y == 0);
+  }
+  __device__ __forceinline__ bool may_keep_powers() const { return may_keep_powers_; }
+
+  template <bool kKeepsPowers = false>
   __device__ __forceinline__ void prepare(int step) {
-    if (has_header(step)) header_ = ptx::ld_shared_v2(table().header(sum_.warp / 4));
-    if (Format::kKeepsPowers && has_header(step)) takes_powers_ = __any_sync(kAllLanes, header_.y != 0);
-    read<false>(0);
-    dequantize<false>(0);
+    if (has_header(step)) header_ = read_header();
+    if (step % 2 == 1) look_ahead<kKeepsPowers>();
+    read<false, kKeepsPowers>(0);
+    dequantize<false, kKeepsPowers>(0);
   }
 
+  template <bool kKeepsPowers = false>
   __device__ __forceinline__ void multiply(int step, auto&& once_started) {
     if (has_header(step)) take_factor();
     if (Format::kMayBeUnusual && __any_sync(kAllLanes, header_.y != 0)) {
@@ -41,8 +49,8 @@ class DgradLoop {
     }
 #pragma unroll
     for (int run = 0; run < 2 * kChunks; ++run) {
-      if (run > 0) dequantize<false>(run % 2);
-      if (run % 2 == 1 && run + 1 < 2 * kChunks) read<false>(run / 2 + 1);
+      if (run > 0) dequantize<false, kKeepsPowers>(run % 2);
+      if (run % 2 == 1 && run + 1 < 2 * kChunks) read<false, kKeepsPowers>(run / 2 + 1);
       start_wgmmas(run);
       if (run == 0) once_started();
     }
@@ -57,6 +65,9 @@ class DgradLoop {
   static constexpr int kLineBytes = 128;  // in a box
 
   __device__ __forceinline__ TermTable table() const { return {sum_.stages.scales()}; }
+  __device__ __forceinline__ uint2 read_header() const {
+    return ptx::ld_shared_v2(table().header(sum_.warp / 4));
+  }
 
   // The address that the lane gives to ldmatrix, under TMA's swizzle.
   __device__ __forceinline__ uint32_t own_codes() const {
@@ -70,19 +81,19 @@ class DgradLoop {
     return (second_block ? kWarpSize : 0) + 4 * sum_.warp + lane_index() % 4;
   }
 
-  template <bool kMend>
+  template <bool kMend, bool kKeepsPowers = false>
   __device__ __forceinline__ void read(int chunk) {
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
       ptx::ldmatrix_x4<true>(words_[i],
                              sum_.stages.codes() + codes_ + (chunk * kChunkLines + 16 * i) * kLineBytes);
-    layers_[0] = ptx::ld_shared_v4(table().cell(chunk, cell_));
-    if (Format::kHasSecondLayer || kMend)
+    if (!kKeepsPowers) layers_[0] = ptx::ld_shared_v4(table().cell(chunk, cell_));
+    if (!kKeepsPowers && (Format::kHasSecondLayer || kMend))
       layers_[1] = ptx::ld_shared_v4(table().cell(chunk, cell_ + kWarpSize));
   }
 
   // Register 2e + h of a fragment has the first or last eight lines of a run, for the lane's column h.
-  template <bool kMend>
+  template <bool kMend, bool kKeepsPowers = false>
   __device__ __forceinline__ void dequantize(int run_of_chunk) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -90,17 +101,12 @@ class DgradLoop {
       const int eight = 2 * run_of_chunk + i / 2 % 2;
       const uint32_t word =
           kBits == 4 ? words_[0][eight] : words_[run_of_chunk * (kBits / 8)][2 * fragment + eight % 2];
-      fragments_[fragment][i % 4] =
-          Format::template dequantize<kMend>(word, (kBits == 4 ? 2 * fragment : 0) + i % 2,
-                                             word_of(layers_[0], eight), word_of(layers_[1], eight));
-    }
-    if constexpr (Format::kKeepsPowers) {
-      if (takes_powers_) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          uint32_t& pair = fragments_[i / 4][i % 4];
-          pair = Format::Codec::multiply(pair, word_of(layers_[0], 2 * run_of_chunk + i / 2 % 2));
-        }
+      if constexpr (kKeepsPowers) {
+        fragments_[fragment][i % 4] = Format::convert(word, i % 2);
+      } else {
+        fragments_[fragment][i % 4] =
+            Format::template dequantize<kMend>(word, (kBits == 4 ? 2 * fragment : 0) + i % 2,
+                                               word_of(layers_[0], eight), word_of(layers_[1], eight));
       }
     }
     ptx::pin(fragments_[0]);
@@ -152,7 +158,7 @@ class DgradLoop {
   uint4 layers_[2] = {};
   uint32_t fragments_[2][4];  // of the next run
   uint2 header_{};
-  bool takes_powers_ = false;
+  bool may_keep_powers_ = false;
   bool is_first_ = true;
   float factor_ = 1;
   uint32_t last_factor_ = bit_cast<uint32_t>(1.0F);  // as the table gave it
@@ -174,9 +180,6 @@ struct Dgrad {
     if (has_4_bits(sum.launch)) return run<NibbleCodec<Codec<Family::kMxFp4, T>>>(sum);
     if (has_line_scales(format))
       return format.e5m2 ? run<ByteCodec<T, true, true>>(sum) : run<ByteCodec<T, false, true>>(sum);
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      if (keeps_powers<Codec<Family::kFp8, T>>(format)) return run<ByteCodec<T, false, false, true>>(sum);
-    }
     format.e5m2 ? run<ByteCodec<T, true, false>>(sum) : run<ByteCodec<T, false, false>>(sum);
   }
 

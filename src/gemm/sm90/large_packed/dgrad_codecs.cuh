@@ -6,9 +6,8 @@
 namespace turnout::gemm::sm90::large_packed {
 
 // 8-bit codes, where a word has two columns of two lines. With kScalesLines each line has a float32 scale,
-// which the accumulators cannot take, so a weight is rounded under it. With kKeeps, a weight takes its
-// multiplier only in an unusual step.
-template <typename T, bool kE5m2, bool kScalesLines, bool kKeeps = false>
+// which the accumulators cannot take, so a weight is rounded under it.
+template <typename T, bool kE5m2, bool kScalesLines>
 struct ByteCodec : packed::Sizes<8> {
   using Value = T;
   using Codec = packed::Codec<quant::Family::kMxFp8, T>;
@@ -16,7 +15,13 @@ struct ByteCodec : packed::Sizes<8> {
   static constexpr bool kHasFactors = !kScalesLines;
   static constexpr bool kHasSecondLayer = kScalesLines || Codec::kHasSecond;
   static constexpr bool kMayBeUnusual = false;
-  static constexpr bool kKeepsPowers = kKeeps;
+
+  // Without any scale.
+  __device__ __forceinline__ static uint32_t convert(uint32_t word, int column) {
+    if (!Codec::kBFloat16) return halves(__byte_perm(word, 0, 0x3120), column);
+    return __byte_perm(__float_as_uint(value(word, 0, column)), __float_as_uint(value(word, 1, column)),
+                       0x7632);
+  }
 
   // `first` and `second` are from the table's two layers.
   template <bool kMend>
@@ -25,12 +30,9 @@ struct ByteCodec : packed::Sizes<8> {
     if constexpr (kScalesLines) {
       return cuda::pack_pair<T>(value(word, 0, column) * __uint_as_float(first),
                                 value(word, 1, column) * __uint_as_float(second));
-    } else if constexpr (Codec::kBFloat16) {
-      const uint32_t pair = __byte_perm(__float_as_uint(value(word, 0, column)),
-                                        __float_as_uint(value(word, 1, column)), 0x7632);
-      return kKeeps ? pair : Codec::multiply(pair, first);
     } else {
-      return Codec::multiply(Codec::multiply(halves(__byte_perm(word, 0, 0x3120), column), first), second);
+      const uint32_t pair = Codec::multiply(convert(word, column), first);
+      return Codec::kHasSecond ? Codec::multiply(pair, second) : pair;
     }
   }
 
@@ -52,7 +54,6 @@ struct NibbleCodec : packed::Sizes<4> {
   static constexpr bool kHasFactors = !Codec::kHasOffset;
   static constexpr bool kHasSecondLayer = Codec::kHasOffset;
   static constexpr bool kMayBeUnusual = Codec::kMayBeUnusual;
-  static constexpr bool kKeepsPowers = false;
 
   template <bool kMend>
   __device__ __forceinline__ static uint32_t dequantize(uint32_t word, int column, uint32_t first,

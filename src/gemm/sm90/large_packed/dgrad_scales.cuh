@@ -12,12 +12,6 @@ __device__ __forceinline__ bool has_line_scales(const quant::Format& format) {
   return format.blocking == quant::Blocking::kRow;
 }
 
-// Whether a step leaves a moderate scale to the accumulators whole.
-template <typename Format>
-__device__ __forceinline__ bool keeps_powers(const quant::Format& format) {
-  return Format::kMayKeepPowers && format.has_float_scales() && !format.e5m2;
-}
-
 // For each *chunk* of 32 lines it has two *layers* of 32 cells. Cell 4w + q is for the lanes 4g + q of
 // consumer warp w, and its word i for lines 8i + 2q and 8i + 2q + 1. The first layer holds the multipliers,
 // and the second whatever else a format has.
@@ -29,7 +23,8 @@ struct TermTable {
   uint32_t address;
 
   // Of a warpgroup: the float32 that its weights are still to be multiplied by, and then 16 bits from each
-  // writer of MXFP4, for whether any are unusual. FP8 has there whether its weights take the scale's power.
+  // writer of MXFP4, for whether any are unusual. 8-bit codes have there whether the next step needs its
+  // multipliers.
   __device__ __forceinline__ uint32_t header(int warpgroup) const { return address + 8 * warpgroup; }
   __device__ __forceinline__ uint32_t cell(int chunk, int index) const {
     return address + 16 + chunk * 2 * kLayerBytes + 16 * index;
@@ -56,9 +51,9 @@ class TermWriter {
           const int line = step * Format::kQuadElements + (kWholeSteps ? 0 : warp_ * kTileK);
           Loaded loaded;
           if (Format::kHasMantissas && !has_line_scales(format())) {
-            load_shared_scale(line, loaded);
+            const uint32_t next_scale = load_shared_scale(line, loaded);
             stages.wait_until_empty();
-            write_terms(loaded, {stages.scales()});
+            write_terms(loaded, {stages.scales()}, keeps_power_of(next_scale));
           } else {
             load(line, loaded);
             if (line < kStride) prefetch(line + kStride);
@@ -135,13 +130,21 @@ class TermWriter {
     });
   }
 
-  // FP8 in squares, or with one scale.
-  __device__ __forceinline__ void load_shared_scale(int first_line, Loaded& to) const {
-    const uint8_t* address =
-        starts_[0] + own_[0] + launch_.scales[part_].scales.of_line(launch_.first_lines[part_] + first_line);
-    const uint32_t scale = ptx::ld_constant_if<Stored>(has_columns_, address);
+  // FP8 in squares, or with one scale. Returns that of the next step, or of the last.
+  __device__ __forceinline__ uint32_t load_shared_scale(int first_line, Loaded& to) const {
+    const auto scale_of = [&](int line) {
+      const int offset = launch_.scales[part_].scales.of_line(launch_.first_lines[part_] + line);
+      return ptx::ld_constant_if<Stored>(has_columns_, starts_[0] + own_[0] + offset);
+    };
+    const uint32_t scale = scale_of(first_line);
 #pragma unroll
     for (int i = 0; i < 16; ++i) to[i / 8][i % 8] = {scale};
+    return scale_of(min(first_line + kTileK, launch_.lines - 1));
+  }
+
+  __device__ __forceinline__ bool keeps_power_of(uint32_t scale) const {
+    return Format::kHasMantissas && !format().e5m2 &&
+           packed::Mantissa::is_moderate<typename Format::Value>(scale);
   }
 
   // Both ends of the tile's share of each line, since a step does not cover a trip to DRAM.
@@ -174,7 +177,8 @@ class TermWriter {
     write_layer(loaded, table, 1, [](const Scales& /*even*/, const Scales& odd) { return odd.scale; });
   }
 
-  __device__ __forceinline__ void write_terms(const Loaded& loaded, const TermTable& table) const {
+  __device__ __forceinline__ void write_terms(const Loaded& loaded, const TermTable& table,
+                                              bool next_keeps_power = false) const {
     const auto write_halves = [&](int layer, auto&& twice_of) {
       write_layer(loaded, table, layer, [&](const Scales& even, const Scales& odd) {
         return __byte_perm(twice_of(even), twice_of(odd), 0x5410);
@@ -185,15 +189,18 @@ class TermWriter {
 #pragma unroll
     for (int i = 0; i < 16 && kAsks; ++i) unusual |= Format::is_unusual(loaded[i / 8][i % 8], format());
     unusual = kAsks && __any_sync(kAllLanes, unusual);
-    write_halves(0, [&](const Scales& own) { return Format::terms_of(own, format(), 0).multiplier; });
+    const bool keeps_power = keeps_power_of(loaded[0][0].scale);
+    const uint32_t ones = cuda::pack_pair<typename Format::Value>(1, 1);
+    write_halves(0, [&](const Scales& own) {
+      return keeps_power ? ones : Format::terms_of(own, format(), 0).multiplier;
+    });
     if (kAsks && !unusual) {
-      write_halves(1, [](const Scales& /*own*/) { return cuda::pack_pair<typename Format::Value>(1, 1); });
+      write_halves(1, [&](const Scales& /*own*/) { return ones; });
     } else if (Format::kBits == 4 || Format::kHasSecond) {
       write_halves(1, [&](const Scales& own) { return second_layer(own); });
     }
-    if (Format::kMayKeepPowers)
-      unusual = !keeps_powers<Format>(format()) || !packed::Mantissa::is_moderate(loaded[0][0].scale);
-    write_header(table, factor(loaded[0][0], Format::kMayKeepPowers && !unusual), unusual);
+    write_header(table, factor(loaded[0][0], keeps_power),
+                 kAsks ? unusual : Format::kBits == 8 && !next_keeps_power);
   }
 
   __device__ __forceinline__ uint32_t second_layer(const Scales& stored) const {
@@ -214,7 +221,7 @@ class TermWriter {
     if (lane_index() % 16 != 0) return;
     const uint32_t header = table.header(lane_index() / 16);
     if (kWholeSteps || warp_ == 0) ptx::st_shared_f32(header, factor);
-    if (Format::kMayKeepPowers) ptx::st_shared<uint32_t>(header + 4, unusual);
+    if (kWholeSteps) ptx::st_shared<uint32_t>(header + 4, unusual);
     if (!kWholeSteps) ptx::st_shared<uint16_t>(header + 4 + 2 * warp_, unusual);
   }
 

@@ -26,7 +26,7 @@ class FpropLoop {
       reader_ = {weight, sum_.tile.group, first_line + min(columns.first + own_line(0), launch.lines - 1),
                  sum_.warp * kWarpSize + own_line(0)};
     if constexpr (Format::kBits == 8 && !kE5m2) {
-      sum_.run_in_pairs(*this);
+      sum_.template run_in_pairs<Format::kHasMantissas>(*this);
     } else {
       sum_.run_singly(*this);
     }
@@ -42,25 +42,42 @@ class FpropLoop {
     if (Format::kHasMantissas) scale_accumulators(sum_.accumulators, mantissas);
   }
 
+  template <bool kAsks>
+  __device__ __forceinline__ void look_ahead() {
+    const uint32_t table = sum_.stages.scales();
+    next_scale_ = ptx::ld_shared<uint32_t>(table + 4 * (sum_.warp * kWarpSize + lane_index()));
+    if (!kAsks) return;
+    const uint4 scales = ptx::ld_shared_v4(table + 16 * (sum_.warp / 4 * kWarpSize + lane_index()));
+    bool moderate = sum_.launch.keeps_powers;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      moderate &= packed::Mantissa::is_moderate<typename Format::Value>(word_of(scales, i));
+    may_keep_powers_ = __all_sync(kAllLanes, moderate);
+  }
+  __device__ __forceinline__ bool may_keep_powers() const { return may_keep_powers_; }
+
+  template <bool kKeepsPowers = false>
   __device__ __forceinline__ void prepare(int step) {
     const uint32_t piece = (sum_.warp * kWarpSize * 4 + lane_index()) * packed::kPieceBytes;
     if constexpr (Format::kHasMantissas) {
-      if (step % 2 == 0) read_float_scales(step);
+      if (step % 2 == 1 || (kE5m2 && step == 0)) look_ahead<kKeepsPowers>();
+      if (step % 2 == 0) take_float_scale<kKeepsPowers>(step);
     } else {
       read_scales(step);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       pieces_[i] = ptx::ld_shared_v4(sum_.stages.codes() + piece + 8 * i * packed::kQuadBytes);
-    dequantize(0);
+    dequantize<kKeepsPowers>(0);
   }
 
+  template <bool kKeepsPowers = false>
   __device__ __forceinline__ void multiply(int step, auto&& once_started) {
     if (Format::kHasMantissas && step % 2 == 0 && rescales_) scale_accumulators(sum_.accumulators, ratios_);
     const uint64_t rows = ptx::matrix_descriptor(sum_.stages.rows(), 0);
 #pragma unroll
     for (int batch = 0; batch < 2 * Format::kOctets; ++batch) {
-      if (batch > 0) dequantize(batch);
+      if (batch > 0) dequantize<kKeepsPowers>(batch);
       const auto& [low, high] = pairs_;
       cute::warpgroup_arrive();
 #pragma unroll
@@ -75,25 +92,21 @@ class FpropLoop {
   }
 
  private:
-  static constexpr bool kKeepsPowers = Format::kMayKeepPowers && !kE5m2;
-
   // Lane 4g + i looks after the float32 scales of line g + 8i.
   template <typename Value>
   __device__ __forceinline__ static Value of_line(Value value, int i) {
     return __shfl_sync(kAllLanes, value, i, 4);
   }
 
-  __device__ __forceinline__ void read_float_scales(int step) {
-    const uint32_t scale =
-        ptx::ld_shared<uint32_t>(sum_.stages.scales() + 4 * (sum_.warp * kWarpSize + lane_index()));
-    const packed::Terms terms = Format::terms_of({scale}, format_, 0);
-    if (kKeepsPowers)
-      unusual_ = !__all_sync(kAllLanes, sum_.launch.keeps_powers & packed::Mantissa::is_moderate(scale));
-    const float ratio = mantissa_.move_to(scale, kKeepsPowers && !unusual_);
+  template <bool kKeepsPowers>
+  __device__ __forceinline__ void take_float_scale(int step) {
+    const packed::Terms terms = Format::terms_of({next_scale_}, format_, 0);
+    const float ratio = mantissa_.move_to(next_scale_, kKeepsPowers);
     rescales_ = __any_sync(kAllLanes, ratio != 1 && step > 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      terms_[i] = {of_line(terms.multiplier, i), Format::kHasSecond ? of_line(terms.second, i) : 0};
+      if (!kKeepsPowers)
+        terms_[i] = {of_line(terms.multiplier, i), Format::kHasSecond ? of_line(terms.second, i) : 0};
       ratios_[i] = of_line(ratio, i);
     }
   }
@@ -109,6 +122,7 @@ class FpropLoop {
     unusual_ = Format::kFamily == quant::Family::kMxFp4 && __any_sync(kAllLanes, unusual);
   }
 
+  template <bool kKeepsPowers>
   __device__ __forceinline__ void dequantize(int batch) {
     const int octet = batch / 2;
 #pragma unroll
@@ -132,12 +146,7 @@ class FpropLoop {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int line = batch % 2 * 2 + i;
-        if constexpr (kKeepsPowers) {
-#pragma unroll
-          for (uint32_t& pair : pairs_[i]) pair = Format::multiply(pair, terms_[line].multiplier);
-        } else {
-          Format::mend(pieces_[line], octet, scales_[line], format_, pairs_[i]);
-        }
+        Format::mend(pieces_[line], octet, scales_[line], format_, pairs_[i]);
       }
     }
     ptx::pin(pairs_[0]);
@@ -152,6 +161,8 @@ class FpropLoop {
   packed::Terms terms_[4] = {};  // of 8-bit codes
   uint32_t pairs_[2][4];         // of the next batch
   bool unusual_ = false;
+  uint32_t next_scale_ = 0;
+  bool may_keep_powers_ = false;
   packed::Mantissa mantissa_;
   float ratios_[4] = {};
   bool rescales_ = false;

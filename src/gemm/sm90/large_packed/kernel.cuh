@@ -21,9 +21,9 @@
 
 namespace turnout::gemm::sm90::large_packed {
 
-inline constexpr int kConsumerRegisters = 184;
-inline constexpr int kEpilogueRegisters = 80;
-inline constexpr int kLoaderRegisters = 64;
+inline constexpr int kConsumerRegisters = 192;
+inline constexpr int kEpilogueRegisters = 72;
+inline constexpr int kLoaderRegisters = 56;
 
 // A warp takes every fourth strip.
 template <typename T, typename TileEpilogue>

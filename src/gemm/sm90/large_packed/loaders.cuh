@@ -75,7 +75,7 @@ class ShortScales {
   packed::ScaleCopier<StepScales, kConsumerWarps> copier_;
 };
 
-// A float32 scale serves two steps. Each lane of the consumers gets one.
+// A float32 scale serves two steps, and comes with the step before them. Each lane of the consumers gets one.
 class FloatScales {
  public:
   __device__ __forceinline__ FloatScales(const Launch& launch, const Tile& tile) : launch_(launch) {
@@ -87,12 +87,12 @@ class FloatScales {
     }
   }
   __device__ __forceinline__ void copy(int step, uint32_t table) const {
-    if (step % 2 != 0) return;
+    if (step > 0 && (step % 2 == 0 || step + 1 == launch_.steps)) return;
 #pragma unroll
     for (int warp = 0; warp < kConsumerWarps; ++warp)
       ptx::cp_async_streaming<4>(
           table + 4 * (warp * kWarpSize + lane_index()),
-          starts_[warp] + launch_.scales[warp / 2 % 2].scales.of_element(step / 2 * kScaleBlock), 4);
+          starts_[warp] + launch_.scales[warp / 2 % 2].scales.of_element((step + 1) / 2 * kScaleBlock), 4);
   }
 
  private:

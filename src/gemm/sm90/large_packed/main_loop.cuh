@@ -59,6 +59,11 @@ class Alternation {
 //   prepare(step)                  reads from the full stage, and dequantizes for the first two wgmmas;
 //   multiply(step, once_started)   calls once_started() when the wgmmas of the step before have retired.
 //
+// With 8-bit codes, both may leave a turn's scales whole to the accumulators. The time between two turns is
+// dear, so the step before a turn says whether they may, and only the first turn's own step does.
+// look_ahead() reads that from the full stage, and prepare() of an odd step calls it. may_keep_powers() is
+// the same in all of a warpgroup.
+//
 // No wgmma is in flight between *turns* of one or two steps, which is where the accumulators are rescaled.
 // Otherwise ptxas would also keep the operands of each format's last wgmmas in registers throughout the
 // kernel. For that reason, branches that start different wgmmas wait for them before they meet.
@@ -86,27 +91,18 @@ struct Sum {
     });
   }
 
-  // For 8-bit codes. A turn is prepared while the last wgmmas of the one before it run.
+  // For 8-bit codes. A branch between wgmmas costs a twentieth of the time, so the turns that leave their
+  // scales' powers to the accumulators have a loop of their own, up to the first that may not.
+  template <bool kMayKeepPowers>
   __device__ __forceinline__ void run_in_pairs(auto& loop) const {
     for_each_part([&](int steps) {
-      stages.wait_until_full();
-      loop.prepare(0);
-      alternation.enter();
-#pragma unroll 1
-      for (int turn = 0;; ++turn) {
-        loop.multiply(2 * turn, [&] { alternation.leave(wide); });
-        const uint32_t first = leave_stage();
-        if (2 * turn + 1 == steps) return end_turn(first);
+      int turn = 0;
+      if constexpr (kMayKeepPowers) {
         stages.wait_until_full();
-        loop.prepare(2 * turn + 1);
-        loop.multiply(2 * turn + 1, [&] { release(first); });
-        const uint32_t second = leave_stage();
-        if (2 * turn + 2 == steps) return end_turn(second);
-        stages.wait_until_full();
-        loop.prepare(2 * turn + 2);
-        alternation.enter();
-        end_turn(second);
+        loop.template look_ahead<true>();
+        if (loop.may_keep_powers()) turn = run_turns<true>(loop, 0, steps);
       }
+      if (2 * turn < steps) run_turns<false>(loop, turn, steps);
     });
   }
 
@@ -122,6 +118,33 @@ struct Sum {
     __builtin_assume(steps > 0);
 #pragma unroll 1
     for (int part = 0; part < launch.summed_parts(); ++part) body(steps);
+  }
+
+  // Returns the first turn that it has not taken. Each is prepared while the last wgmmas before it run.
+  template <bool kKeepsPowers>
+  __device__ __forceinline__ int run_turns(auto& loop, int turn, int steps) const {
+    stages.wait_until_full();
+    loop.template prepare<kKeepsPowers>(2 * turn);
+    alternation.enter();
+#pragma unroll 1
+    for (;; ++turn) {
+      loop.template multiply<kKeepsPowers>(2 * turn, [&] { alternation.leave(wide); });
+      const auto end_with = [&](uint32_t empty) {
+        end_turn(empty);
+        return turn + 1;
+      };
+      const uint32_t first = leave_stage();
+      if (2 * turn + 1 == steps) return end_with(first);
+      stages.wait_until_full();
+      loop.template prepare<kKeepsPowers>(2 * turn + 1);
+      loop.template multiply<kKeepsPowers>(2 * turn + 1, [&] { release(first); });
+      const uint32_t second = leave_stage();
+      if ((2 * turn + 2 == steps) | (kKeepsPowers && !loop.may_keep_powers())) return end_with(second);
+      stages.wait_until_full();
+      loop.template prepare<kKeepsPowers>(2 * turn + 2);
+      alternation.enter();
+      end_turn(second);
+    }
   }
 
   // Returns the barrier by which to release it.

@@ -78,17 +78,20 @@ void add_product(Launch& launch, const Problem& product) {
 void launch_blocks(void* stream, const Problem& product, Launch& launch, int64_t blocks, int shared_bytes,
                    int most_stages, int least_bytes = 0) {
   launch.first_stage = SharedMemory::bytes(launch.tile_rows);
-  launch.stage_bytes =
-      (bits_of(product.b) == 4 ? Stage<Sizes<4>>::bytes : Stage<Sizes<8>>::bytes)(launch.tile_rows);
+  const auto bytes_of = bits_of(product.b) == 4 ? Stage<Sizes<4>>::bytes : Stage<Sizes<8>>::bytes;
+  const bool has_zero_points = product.b.quantized->format.has_zero_points;
+  launch.rows_offset = bytes_of(0, has_zero_points);
+  launch.stage_bytes = bytes_of(launch.tile_rows, has_zero_points);
   launch.stages = min_of((shared_bytes - launch.first_stage) / launch.stage_bytes, most_stages);
   const int bytes = max_of(launch.first_stage + launch.stages * launch.stage_bytes, least_bytes);
   dispatch_half(product.a.dtype(), [&]<typename T>() { launch_kernel<T>(stream, launch, blocks, bytes); });
 }
 
 // The row warps need a stage each.
-static_assert(SharedMemory::bytes(kMostTileRows) + kRowWarps * Stage<Sizes<4>>::bytes(kMostTileRows) <=
-              kWholeBytes);
-static_assert(SharedMemory::bytes(kLowRows) + kRowWarps * Stage<Sizes<4>>::bytes(kLowRows) <= kHalfBytes);
+static_assert(SharedMemory::bytes(kMostTileRows) + kRowWarps * Stage<Sizes<4>>::bytes(kMostTileRows, true) <=
+              kBytesBesideL1);
+static_assert(SharedMemory::bytes(kLowRows) + kRowWarps * Stage<Sizes<4>>::bytes(kLowRows, true) <=
+              kHalfBytes);
 
 // The first product has up to two blocks on an SM, and the second one.
 int token_run_length(const Problem& product, bool sums) {
@@ -127,7 +130,9 @@ void run(void* stream, const Problem& first) {
   // few.
   launch.tiles_ahead = static_cast<int>(clamp<int64_t>(tiles / blocks, 2, kMaxTilesAhead));
   const bool has_many_scales = launch.products[0].halves[0].scales.scales.step_bytes >= 16;
-  const int own_bytes = has_many_scales && launch.tile_rows < kMostTileRows ? kBytesBesideL1 : kWholeBytes;
+  const bool has_largest_stages =
+      launch.tile_rows == kMostTileRows && first.b.quantized->format.has_zero_points;
+  const int own_bytes = has_many_scales && !has_largest_stages ? kBytesBesideL1 : kWholeBytes;
   launch_blocks(stream, first, launch, blocks, shares ? kHalfBytes : own_bytes, kMaxStages);
 }
 

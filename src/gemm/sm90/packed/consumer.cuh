@@ -76,9 +76,25 @@ class Consumer {
   PipelineState handed_{1};
 };
 
+template <typename Format, bool kLow>
+struct Consumers {
+  const Launch& launch;
+  const int warp;
+
+  __device__ __forceinline__ void run() const {
+    if constexpr (!Format::kHasOffset) {
+      Consumer<Format, kLow>(launch, warp).run();
+    } else if (launch.products[0].format().has_zero_points) {
+      Consumer<KnownZeroPoints<Format, true>, kLow>(launch, warp).run();
+    } else {
+      Consumer<KnownZeroPoints<Format, false>, kLow>(launch, warp).run();
+    }
+  }
+};
+
 template <typename Format>
-using LowConsumer = Consumer<Format, true>;
+using LowConsumer = Consumers<Format, true>;
 template <typename Format>
-using TallConsumer = Consumer<Format, false>;
+using TallConsumer = Consumers<Format, false>;
 
 }  // namespace turnout::gemm::packed::sm90

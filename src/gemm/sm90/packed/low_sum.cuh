@@ -15,17 +15,34 @@ struct LowSum {
   __device__ __forceinline__ void multiply(StageReader<Format>& reader, const LaneLines<Format>& lines,
                                            int quads, uint32_t own_chunk) {
     Pieces first = reader.read_first(lines, 0);
-#pragma unroll 1
-    for (int step = 1; 2 * step <= quads + 1; ++step) {
+    const quant::Format& format = reader.format();
+    int step = 1;
+    const auto take_step = [&](auto&& multiply_half) {
       const uint32_t x = reader.rows();
       const uint32_t empty = reader.empty_barrier();
       const Pieces second = reader.read_second(lines, step - 1, first);
-      multiply_quad<0>(first, x, own_chunk, reader.launch());
+      multiply_half.template operator()<0>(first, x);
       reader.advance();
       if (2 * step < quads) first = reader.read_first(lines, step);
-      if (2 * step <= quads) multiply_quad<1>(second, x, own_chunk, reader.launch());
+      multiply_half.template operator()<1>(second, x);
       __syncwarp();
       ptx::mbarrier_arrive_if(lane_index() == 0, empty);
+    };
+    // Whole steps with moderate scales have a loop of their own, since a lone warp waits out every branch.
+    if constexpr (Format::kHasMantissas) {
+      const int plain_quads = reader.launch().keeps_powers ? quads : 0;
+#pragma unroll 1
+      for (; 2 * step <= plain_quads && are_moderate(first); ++step) {
+        take_step([&]<int kQuad>(const Pieces& pieces, uint32_t x) {
+          multiply_octets<kQuad, Way::kConvert>(pieces, x, own_chunk, format);
+        });
+      }
+    }
+#pragma unroll 1
+    for (; 2 * step <= quads + 1; ++step) {
+      take_step([&]<int kQuad>(const Pieces& pieces, uint32_t x) {
+        if (kQuad == 0 || 2 * step <= quads) multiply_quad<kQuad>(pieces, x, own_chunk, format);
+      });
     }
   }
 
@@ -42,16 +59,15 @@ struct LowSum {
   // What is done to the codes.
   enum class Way : uint8_t { kConvert, kDequantize, kMend };
 
+  __device__ __forceinline__ static bool are_moderate(const Pieces& pieces) {
+    return __all_sync(kAllLanes, Mantissa::is_moderate<T>(pieces.scales[0].scale) &
+                                     Mantissa::is_moderate<T>(pieces.scales[1].scale));
+  }
+
   template <int kQuad>
   __device__ __forceinline__ void multiply_quad(const Pieces& pieces, uint32_t x, uint32_t own_chunk,
-                                                const Launch& launch) {
-    const quant::Format& format = launch.products[0].format();
+                                                const quant::Format& format) {
     const auto& [low, high] = pieces.scales;
-    if constexpr (Format::kMayKeepPowers) {
-      if (__all_sync(kAllLanes, launch.keeps_powers & Mantissa::is_moderate(low.scale) &
-                                    Mantissa::is_moderate(high.scale)))
-        return multiply_octets<kQuad, Way::kConvert>(pieces, x, own_chunk, format);
-    }
     if (Format::kMayBeUnusual &&
         __any_sync(kAllLanes, Format::is_unusual(low, format) || Format::is_unusual(high, format)))
       return multiply_octets<kQuad, Way::kMend>(pieces, x, own_chunk, format);

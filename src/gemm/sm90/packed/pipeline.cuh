@@ -31,6 +31,7 @@ struct Launch {
   int32_t stages;
   int32_t first_stage;  // where in shared memory
   int32_t stage_bytes;
+  int32_t rows_offset;  // in a stage
   int32_t tiles_ahead;  // that a block may hold at once
   // One token takes a launch for each product, with a block for each run of a slot's tiles.
   TokenSlots token;
@@ -56,14 +57,14 @@ struct Job {
 template <typename Sizes>
 using EightRows = uint4[Sizes::kStepElements / 64][8][8];
 
+// It is followed by a table of zero points, if there are any, and by the rows of x.
 template <typename Sizes>
 struct Stage {
-  uint4 codes[kLines][kPiecesPerStep];                                          // as TMA swizzles them
-  uint8_t scales[Sizes::kBits == 4 ? 2 : 1][StepScales<Sizes::kBits>::kBytes];  // and zero points
-  EightRows<Sizes> x[kMostTileRows / 8];  // of which a stage has only the launch's tile_rows
+  uint4 codes[kLines][kPiecesPerStep];  // as TMA swizzles them
+  uint8_t scales[StepScales<Sizes::kBits>::kBytes];
 
-  static constexpr int bytes(int tile_rows) {
-    return offsetof(Stage, x) + tile_rows / 8 * sizeof(EightRows<Sizes>);
+  static constexpr int bytes(int tile_rows, bool has_zero_points) {
+    return sizeof(Stage) + (has_zero_points ? sizeof(scales) : 0) + tile_rows / 8 * sizeof(EightRows<Sizes>);
   }
 };
 
@@ -107,6 +108,12 @@ template <typename Sizes>
 __device__ __forceinline__ Stage<Sizes>& stage_at(const Launch& launch, const PipelineState& stages) {
   char* first = reinterpret_cast<char*>(&shared_memory()) + launch.first_stage;
   return *reinterpret_cast<Stage<Sizes>*>(first + stages.index() * launch.stage_bytes);
+}
+
+template <typename Sizes>
+__device__ __forceinline__ EightRows<Sizes>* rows_at(const Launch& launch, const PipelineState& stages) {
+  auto* stage = reinterpret_cast<char*>(&stage_at<Sizes>(launch, stages));
+  return reinterpret_cast<EightRows<Sizes>*>(stage + launch.rows_offset);
 }
 
 // Calls body(job, its product's Params).

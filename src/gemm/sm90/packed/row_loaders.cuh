@@ -44,13 +44,13 @@ class RowCopier {
         rounds_(rounds),
         source_(x.source_row(tile.first_row + min(lane_index(), rows_ - 1))) {}
 
-  __device__ __forceinline__ void copy(int step, const PipelineState& stages, Stage<Sizes>& stage) const {
+  __device__ __forceinline__ void copy(int step, const PipelineState& stages, EightRows<Sizes>* to) const {
     const uint16_t* start = start_ + step * Sizes::kStepElements;
     const int left = depth_ - step * Sizes::kStepElements;
     if (left >= Sizes::kStepElements) {
-      copy_rows(start, stages, stage, [](int /*offset*/) { return true; });
+      copy_rows(start, stages, to, [](int /*offset*/) { return true; });
     } else {
-      copy_rows(start, stages, stage, [&](int offset) { return lane_element() + offset < left; });
+      copy_rows(start, stages, to, [&](int offset) { return lane_element() + offset < left; });
     }
     if (!kLow) ptx::fence_proxy_async();
     __syncwarp();
@@ -77,7 +77,7 @@ class RowCopier {
 
   // Rows that the tile lacks reach only accumulators that are never stored.
   __device__ __forceinline__ void copy_rows(const uint16_t* start, const PipelineState& stages,
-                                            Stage<Sizes>& stage, auto exists) const {
+                                            EightRows<Sizes>* to, auto exists) const {
 #pragma unroll 1
     for (int first = 0; first < (kLow ? 1 : rows_); first += 4 * kQuads) {
       uint4 octets[kQuads][kMovesPerQuad][2];
@@ -103,7 +103,7 @@ class RowCopier {
         }
 #pragma unroll
         for (int i = 0; i < 2 * kMovesPerQuad; ++i)
-          store(octets[quad][i / 2][i % 2], 4 * quad + i / 2, i % 2, stage.x + first / 8);
+          store(octets[quad][i / 2][i % 2], 4 * quad + i / 2, i % 2, to + first / 8);
       }
     }
   }
@@ -142,7 +142,7 @@ __device__ __forceinline__ void load_rows(const Launch& launch, int warp) {
                     launch.products[0].tile_cols);
 #pragma unroll 1
       for (; step < steps; step += kRowWarps) {
-        copier.copy(step, stages, stage_at<Sizes>(launch, stages));
+        copier.copy(step, stages, rows_at<Sizes>(launch, stages));
 #pragma unroll
         for (int i = 0; i < kRowWarps; ++i) stages.advance();
       }

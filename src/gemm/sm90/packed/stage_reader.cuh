@@ -42,7 +42,7 @@ class StageReader {
 
   __device__ __forceinline__ const Launch& launch() const { return launch_; }
   __device__ __forceinline__ const quant::Format& format() const { return launch_.products[0].format(); }
-  __device__ __forceinline__ uint32_t rows() const { return stage_ + offsetof(Step, x); }
+  __device__ __forceinline__ uint32_t rows() const { return stage_ + launch_.rows_offset; }
   __device__ __forceinline__ uint32_t empty_barrier() const {
     return base_ + offsetof(SharedMemory, stage_empty) + 8 * stages_.index();
   }

@@ -130,14 +130,27 @@ __device__ __forceinline__ void load_scales(const Launch& launch) {
       }
     };
     // This warp's instructions hold up the two consumers that share its scheduler, and so the whole block.
-    if (steps > 2 && !first.format.has_zero_points) {
+    const int whole_steps =
+        min(steps, min(first.scales.whole_steps(group), second.scales.whole_steps(group)));
+    const auto copy_the_rest = [&]<bool kHasZeroPoints>() {
+      copy_until(steps, [&](uint32_t table) {
+        copier.template copy<kHasZeroPoints>(first, second, group, step, Sizes::kStepElements, table);
+      });
+    };
+    if (Sizes::kBits == 4 && first.format.has_zero_points) {
+      const auto lines = copier.lines(first, second, group);
+      copy_until(
+          min(whole_steps, min(first.zero_points.whole_steps(group), second.zero_points.whole_steps(group))),
+          [&](uint32_t table) { copier.copy(lines, first, second, step * Sizes::kStepElements, table); });
+      return copy_the_rest.template operator()<true>();
+    }
+    if (steps > 2) {
       const auto sources = copier.sources();
-      copy_until(min(steps, min(first.scales.whole_steps, second.scales.whole_steps)), [&](uint32_t table) {
+      copy_until(whole_steps, [&](uint32_t table) {
         copier.copy(sources, first.scales, second.scales, step * Sizes::kStepElements, table);
       });
     }
-    copy_until(steps,
-               [&](uint32_t table) { copier.copy(first, second, group, step, Sizes::kStepElements, table); });
+    copy_the_rest.template operator()<false>();
   });
 }
 
