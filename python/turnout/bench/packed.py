@@ -24,7 +24,7 @@ from turnout.bench.workloads import (
 from turnout.torch import experts
 
 LAYERS = ("qwen3-30b", "gpt-oss-20b")
-FORMATS = ("MXFP4", "NVFP4", "INT4", "block FP8")
+FORMATS = ("MXFP4", "NVFP4", "INT4", "INT4, 128, zero points", "block FP8")
 TOKENS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192, 16384)
 _ROUNDS = 8
 
@@ -120,13 +120,15 @@ def compare(
         _require(bench, both, name, "both passes, speed / BF16", at_least=0.75)
         _require(bench, half, name, "time with FP16 activations / BF16 ones", at_most=1.1)
         _require(bench, invariant, name, "batch-invariant speed / default", at_least=0.85)
-    if "INT4" in formats and "MXFP4" in formats:
-        kinds = {"forward": "alone", "both passes": "step"}
-        table = bench.table("Time of INT4 / MXFP4, in a graph", list(kinds))
+    if "MXFP4" not in formats:
+        return
+    kinds = {"forward": "alone", "both passes": "step"}
+    for name in (name for name in formats if name.startswith("INT4")):
+        table = bench.table(f"Time of {name} / MXFP4, in a graph", list(kinds))
         for label, times in measured.items():
-            table.add(label, *(times[f"INT4 {kind}"] / times[f"MXFP4 {kind}"] for kind in kinds.values()))
+            table.add(label, *(times[f"{name} {kind}"] / times[f"MXFP4 {kind}"] for kind in kinds.values()))
         for column in kinds:
-            _require(bench, table, column, "time of INT4 / MXFP4", at_most=1.1)
+            _require(bench, table, column, f"time of {name} / MXFP4", at_most=1.1)
 
 
 @suite("packed")
