@@ -1,8 +1,8 @@
 // The pre-activations that may set the scale of a block that is kept in 8 bits.
 //
-// A gate below the floor is *dead*: the activation and its derivatives vanish, whatever its up. Beyond the
-// activation's limit, nothing depends on a gate's or an up's size. Such values would only cost their
-// neighbours precision, so the scale is found without them, and they saturate.
+// A gate below the floor is *dead*: the curve and its slope are next to nothing, and so is what its up adds.
+// Beyond the activation's limit, nothing depends on a gate's or an up's size. Such values would only cost
+// their neighbours precision, so the scale is found without them, and they saturate.
 #pragma once
 
 #include "gemm/activation.h"

@@ -25,6 +25,7 @@ FORMATS = {
 WEIGHT_FORMATS = {
     "int4": {"format": "int4"},
     "int4 1x64 zero points": {"format": "int4", "block": (1, 64), "zero_point": True},
+    "int4 1x128 zero points": {"format": "int4", "block": (1, 128), "zero_point": True},
     "int4 1x128": {"format": "int4", "block": (1, 128)},
     "fp8 rows": {"format": "fp8", "block": (1, None)},
 }

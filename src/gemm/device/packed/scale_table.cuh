@@ -34,11 +34,17 @@ class ScaleCopier {
   __device__ __forceinline__ void copy(const WeightScales& first_weight, const WeightScales& second_weight,
                                        int group, int step, int step_elements, uint32_t table) const {
     const Step at{step, step * step_elements, first_weight.block_shift};
-    copy_runs<0>(first_weight.scales, group, at, table + 4 * lane_index());
-    copy_runs<1>(second_weight.scales, group, at, table + 4 * lane_index());
-    if (!kMayHaveZeroPoints || !first_weight.format.has_zero_points) return;
-    copy_zero_points<0>(first_weight.zero_points, group, at, table);
-    copy_zero_points<1>(second_weight.zero_points, group, at, table);
+    const bool has_zero_points = kMayHaveZeroPoints && first_weight.format.has_zero_points;
+    if (has_zero_points && first_weight.scales.span == 4) {
+      copy_own_lines<0, 0>(first_weight.scales, group, at, table);
+      copy_own_lines<0, 1>(second_weight.scales, group, at, table);
+    } else {
+      copy_runs<0>(first_weight.scales, group, at, table + 4 * lane_index());
+      copy_runs<1>(second_weight.scales, group, at, table + 4 * lane_index());
+    }
+    if (!has_zero_points) return;
+    copy_own_lines<1, 0>(first_weight.zero_points, group, at, table);
+    copy_own_lines<1, 1>(second_weight.zero_points, group, at, table);
   }
 
   // For a warp with registers to spare, after aim(): where each of the lane's copies starts.
@@ -176,24 +182,24 @@ class ScaleCopier {
       ptx::cp_async_word_if(i == 0 || i < places.span, to + i, from + i);
   }
 
-  // They fill few of a line's words, so a lane copies those of its own lines.
-  template <int kWeight>
-  __device__ __forceinline__ void copy_zero_points(const Places& places, int group, const Step& step,
-                                                   uint32_t table) const {
+  // For what fills few of a line's words: a lane copies those of its own lines. Kind 1 is the zero points.
+  template <int kKind, int kWeight>
+  __device__ __forceinline__ void copy_own_lines(const Places& places, int group, const Step& step,
+                                                 uint32_t table) const {
     const int ahead = places.of_element(step.first_element);
     const uint8_t* start = places.of_group(group) - skew_of(places, group);
-    const uint32_t own = opaque(table + Table::kBytes + lane_index() * Table::kLineBytes);
+    const uint32_t own = opaque(table + kKind * Table::kBytes + lane_index() * Table::kLineBytes);
     const auto for_each_line = [&](auto&& body) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         if (run / 2 % 2 != kWeight) continue;
-        const int offset = offsets_[1][run] + ahead;
+        const int offset = offsets_[kKind][run] + ahead;
         body(own + run * kRunBytes, start + (offset & ~3), offset & 3);
       }
     };
     if (step.index < places.whole_steps(group))
       return for_each_line(
-          [&](uint32_t to, const uint8_t* from, int /*skew*/) { copy_words(to, from, true, places); });
+          [&](uint32_t to, const uint8_t* from, int /*skew*/) { copy_words(to, from, kKind == 1, places); });
 #pragma unroll 1
     for (int i = 0; i < places.span; i += 4) {
       for_each_line([&](uint32_t to, const uint8_t* from, int skew) {

@@ -21,10 +21,6 @@
 
 namespace turnout::gemm::sm90::large_packed {
 
-inline constexpr int kConsumerRegisters = 192;
-inline constexpr int kEpilogueRegisters = 72;
-inline constexpr int kLoaderRegisters = 56;
-
 // A warp takes every fourth strip.
 template <typename T, typename TileEpilogue>
 __device__ __forceinline__ void finish_tiles(const Params& params, int warp) {
@@ -52,6 +48,10 @@ __device__ __forceinline__ void finish_tiles(const Params& params, int warp) {
 template <typename T, bool kDgrad>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     multiply_large_packed(const __grid_constant__ Launch launch, bool stores) {
+  // A dgrad's consumers would gain from more too, but the warps that prepare its zero points would spill.
+  constexpr int kConsumerRegisters = kDgrad ? 184 : 192;
+  constexpr int kEpilogueRegisters = kDgrad ? 80 : 72;
+  constexpr int kLoaderRegisters = kDgrad ? 64 : 56;
   const Params& params = launch.product;
   const int warp = uniform(warp_index());
   if (warp == 0) initialize_pipelines(launch, kDgrad);
