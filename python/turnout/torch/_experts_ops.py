@@ -145,7 +145,8 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
         grads.update({name: results[name] for name in new})
 
     in_up = wanted & set(_UP) - (set() if ctx.options.get("weight_inputs") else {"weights"})
-    if layer["preactivation"].dtype is torch.uint8:
+    is_fused = layer["preactivation"].dtype is torch.uint8
+    if is_fused:
         in_up.discard("b_up")
     # Tensor cores need contiguous rows, and the gradient of a sum is one value, broadcast.
     layer["grad_out"] = grad_out.contiguous()
@@ -158,9 +159,7 @@ def _backward(ctx: Any, layer: Tensors, wanted: set[str], grad_out: Tensor) -> T
     del layer["grad_out"], layer["preactivation"]  # Before the up half allocates anything.
     # The input's gradient comes first, so that its scratch is gone before the weights' gradients exist.
     # A recipe's two products share a call, in which one pass quantizes their gradient for both.
-    shares = (
-        ctx.options.get("recipe") and "preactivation" in grads and grads["preactivation"].is_floating_point()
-    )
+    shares = ctx.options.get("recipe") and not is_fused
     for needs in (in_up,) if shares else (in_up & _WITH_DGRAD, in_up - _WITH_DGRAD):
         if needs:
             layer["grad_preactivation"] = grads["preactivation"]
